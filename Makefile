@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# For packages: the Python version on the nodes.
+NODE_PYTHON ?= 3.11
+BIN := .venv/bin
+
+.PHONY: run demo test lint lab benchmark generate wheel deb rpm
+
+run: .venv/product
+	$(BIN)/ibexporter $(ARGS)
+
+demo: .venv/product
+	$(BIN)/ibexporter demo $(ARGS)
+
+test: .venv/development
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: .venv/development
+	$(BIN)/pytest tests/lab $(ARGS)
+
+benchmark: .venv/development
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+generate: .venv/development
+	$(BIN)/python -m grafana.generate
+	$(BIN)/python -m docs.generate
+
+wheel: .venv/development
+	rm -f dist/*.whl
+	$(BIN)/python -m build --wheel
+
+deb rpm: wheel
+	$(BIN)/python deploy/packages/build.py $@ dist/*.whl --python $(NODE_PYTHON) $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/product: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/development: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/product

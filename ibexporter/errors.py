@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """Something that the user can put right. It is shown as one line, never as a traceback."""
