@@ -1,0 +1,1 @@
+"""One reader per kernel interface: bytes in, typed records out. Nothing here knows of jobs."""

@@ -1,0 +1,70 @@
+"""Walks the cgroup tree, v1 and v2 alike."""
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from ibexporter.kernel.files import read_text
+from ibexporter.kernel.mounts import Root, mounts
+from ibexporter.records import Record
+
+# Of one job. Those nearest its top are read first, so deep nesting hides none of the scheduler's own.
+MOST_CGROUPS = 2048
+MOST_PROCESSES = 4096
+
+
+class Members(Record, frozen=True):
+    pids: tuple[int, ...] = ()
+    # The scheduler's own processes inside the job's cgroup.
+    supervisors: tuple[int, ...] = ()
+    # What sock_diag calls the cgroup ID. Only a live v2 tree has them.
+    cgroup_ids: frozenset[int] = frozenset()
+
+
+def subdirectories(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return list(islice((e for e in entries if e.is_dir(follow_symlinks=False)), 4 * MOST_CGROUPS))
+    except OSError:
+        return []
+
+
+def _read_pids(cgroup: str) -> list[int]:
+    lines = read_text(f"{cgroup}/cgroup.procs", limit=8 * MOST_PROCESSES).split()
+    # A process in another PID namespace is listed as 0.
+    return [int(line) for line in lines if line.isdecimal() and len(line) < 10 and line != "0"]
+
+
+class CgroupTree:
+    def __init__(self, sysfs: Root) -> None:
+        self.roots = [f"{sysfs.path}/fs/cgroup"]
+        self._unified: tuple[str, ...] = ()
+        if sysfs.live:
+            found = [mount for mount in mounts() if mount.type in ("cgroup", "cgroup2", "cpuset")]
+            inside = {mount.device for mount in found if f"{mount.path}/".startswith(f"{self.roots[0]}/")}
+            # Old Torque and LSF sites mount theirs elsewhere, such as /dev/cpuset.
+            self.roots += {mount.device: mount.path for mount in found if mount.device not in inside}.values()
+            self._unified = tuple(f"{mount.path}/" for mount in found if mount.type == "cgroup2")
+
+    def members(self, cgroups: Iterable[str], supervisor_cgroup: re.Pattern[str]) -> Members:
+        """The processes in and below some cgroups, each once."""
+        pids: set[int] = set()
+        supervisors: set[int] = set()
+        ids = set()
+        for top in cgroups:
+            try:
+                queue = [(top, os.stat(top).st_ino)]
+            except OSError:
+                continue
+            for path, inode in queue:
+                if supervisor_cgroup.fullmatch(path, len(top)):
+                    supervisors.update(_read_pids(path))
+                    continue
+                if len(pids) < MOST_PROCESSES:
+                    pids.update(_read_pids(path))
+                if path.startswith(self._unified):
+                    ids.add(inode)
+                if room := MOST_CGROUPS - len(queue):
+                    queue += [(entry.path, entry.inode()) for entry in subdirectories(path)[:room]]
+        return Members(tuple(sorted(pids)[:MOST_PROCESSES]), tuple(sorted(supervisors)), frozenset(ids))

@@ -1,0 +1,163 @@
+"""How each RDMA driver differs from the standard."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ibexporter.kernel import counters
+from ibexporter.kernel.counters import Counter, Quantity
+from ibexporter.kernel.files import as_text
+from ibexporter.records import RX, TX
+
+NOTHING = "(?!)"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Files in `hw_counters/` whose sum stands in for a standard counter, for each direction."""
+
+    sent: tuple[str, ...]
+    received: tuple[str, ...]
+    scale: int = 1
+
+
+def files(sent: str, received: str, scale: int = 1) -> Fallback:
+    return Fallback(tuple(sent.split("+")), tuple(received.split("+")), scale)
+
+
+@dataclass(frozen=True)
+class Driver:
+    name: str
+    modules: tuple[str, ...] = ()  # what the `device/driver` link may name
+    marker: str = ""  # a file in `hw_counters/` that no other driver has
+    prefixes: tuple[str, ...] = ()  # device names before udev renames them
+    word: int = 4  # bytes per unit of the standard data counters
+    roce_headers: int = 58  # what the counters add to each packet's payload
+    bytes: tuple[Fallback, ...] = (files("tx_bytes", "rx_bytes"),)
+    packets: tuple[Fallback, ...] = (files("tx_pkts", "rx_pkts"),)
+    wrapping: str = NOTHING  # hw_counters that are 32 bits wide
+    gauges: str = NOTHING
+    lanes: Mapping[str, tuple[Quantity, int]] = field(default_factory=dict)  # name prefix: quantity, scale
+    hides_queue_pairs: bool = False  # jobs can move data on queue pairs that the kernel does not list
+    counts_sequence: bool = True  # its queue pairs' sequence numbers advance by one for each packet
+
+    def hardware_counter(self, file: str, of_device: bool = False) -> Counter:
+        """What a file in `hw_counters/` counts."""
+        name = as_text(file)
+        wraps = bool(re.fullmatch(self.wrapping, name))
+        lane = re.fullmatch(r"(\D+)(\d+)(,32)?", name)
+        if lane and lane[1] in self.lanes:
+            quantity, scale = self.lanes[lane[1]]
+            return Counter(quantity, name, index=lane[2], scale=scale, wraps=wraps)
+        if name in counters.HARDWARE and not of_device:
+            return Counter(counters.HARDWARE[name], name, wraps=wraps)
+        if re.fullmatch(self.gauges, name):
+            return Counter(counters.DEVICE_GAUGE if of_device else counters.PORT_GAUGE, name, index=name)
+        other = counters.DEVICE_OTHER if of_device else counters.PORT_OTHER
+        return Counter(other, name, index=name, wraps=wraps)
+
+
+DRIVERS = (
+    Driver(
+        "mlx5",
+        modules=("mlx5_core", "mlx5_core.sf"),
+        marker="rx_dct_connect",
+        prefixes=("mlx5_",),
+        wrapping=r"(?!np_|rp_|cc_|rdma_|rx_icrc).*",
+        hides_queue_pairs=True,
+    ),
+    Driver("mlx4", modules=("mlx4_core",), marker="num_cqovf", prefixes=("mlx4_",), wrapping=".*"),
+    Driver("mthca", modules=("ib_mthca",), prefixes=("mthca",)),
+    Driver("qib", modules=("ib_qib",), prefixes=("qib",), hides_queue_pairs=True),
+    Driver(
+        "hfi1",
+        modules=("hfi1",),
+        marker="TxWords",
+        prefixes=("hfi1_", "opap"),
+        word=8,
+        bytes=(files("TxWords", "RxWords", scale=4),),
+        packets=(files("TxPkt", "RxPkt"),),
+        wrapping=r".*,32",
+        lanes={
+            "TxFlitVL": (counters.VL_BYTES[TX], 8),
+            "DcRxFlitVl": (counters.VL_BYTES[RX], 8),
+            "TxPktVL": (counters.VL_PACKETS[TX], 1),
+            "DcRxPktVl": (counters.VL_PACKETS[RX], 1),
+            "TxWaitVL": (counters.VL_WAIT, 1),
+            "XmitDscdVl": (counters.VL_DISCARDS, 1),
+        },
+        hides_queue_pairs=True,
+    ),
+    Driver(
+        "bnxt_re",
+        modules=("bnxt_en", "bnxt_re"),
+        marker="active_qps",
+        prefixes=("bnxt_re",),
+        bytes=(files("tx_roce_only_bytes", "rx_roce_only_bytes"), files("tx_bytes", "rx_bytes")),
+        packets=(files("tx_roce_only_pkts", "rx_roce_only_pkts"), files("tx_pkts", "rx_pkts")),
+        gauges=r"active_.*|watermark_.*|db_fifo_register",
+    ),
+    Driver(
+        "irdma",
+        modules=("ice", "i40e", "idpf", "irdma"),
+        marker="ip4OutOctets",
+        prefixes=("irdma", "i40iw"),
+        bytes=(files("ip4OutOctets+ip6OutOctets", "ip4InOctets+ip6InOctets"),),
+        packets=(files("ip4OutPkts+ip6OutPkts", "ip4InPkts+ip6InPkts"),),
+    ),
+    Driver(
+        "efa",
+        modules=("efa",),
+        marker="rdma_read_resp_bytes",
+        prefixes=("efa_", "rdmap"),
+        hides_queue_pairs=True,
+        counts_sequence=False,
+    ),
+    Driver(
+        "erdma",
+        modules=("erdma",),
+        marker="tx_bytes_cnt",
+        prefixes=("erdma",),
+        bytes=(files("tx_bytes_cnt", "rx_bytes_cnt"), files("hw_tx_bytes_cnt", "hw_rx_bytes_cnt")),
+        packets=(files("tx_packets_cnt", "rx_packets_cnt"), files("hw_tx_packets_cnt", "hw_rx_packets_cnt")),
+        counts_sequence=False,
+    ),
+    Driver(
+        "mana",
+        modules=("mana",),
+        marker="num_qps_congested",
+        prefixes=("mana",),
+        packets=(files("tx_packets", "rx_packets"),),
+        gauges="current_rate",
+        counts_sequence=False,
+    ),
+    Driver(
+        "ionic",
+        modules=("ionic",),
+        marker="tx_rdma_ucast_bytes",
+        prefixes=("ionic_",),
+        bytes=(files("tx_rdma_ucast_bytes", "rx_rdma_ucast_bytes"),),
+        packets=(files("tx_rdma_ucast_pkts", "rx_rdma_ucast_pkts"),),
+    ),
+    Driver(
+        "rxe",
+        marker="rcvd_pkts",
+        prefixes=("rxe",),
+        roce_headers=44,
+        bytes=(files("sent_bytes", "rcvd_bytes"),),
+        packets=(files("sent_pkts", "rcvd_pkts"),),
+    ),
+    Driver("siw", prefixes=("siw",), counts_sequence=False),
+)
+
+UNKNOWN = Driver("unknown", counts_sequence=False)
+
+
+def identify(module: str, hardware_files: Collection[str], device: str) -> Driver:
+    """The driver by its link, else by its files, else by the device's name, which udev may have changed."""
+    candidates = (
+        *(driver for driver in DRIVERS if module in driver.modules),
+        *(driver for driver in DRIVERS if driver.marker in hardware_files),
+        *(driver for driver in DRIVERS if device.startswith(driver.prefixes)),
+    )
+    return candidates[0] if candidates else UNKNOWN

@@ -1,0 +1,105 @@
+"""RoCE counters per priority, from the statistics that `ethtool -S` shows."""
+
+import array
+import fcntl
+import os
+import re
+import socket
+import struct
+from collections.abc import Sequence
+from functools import cache
+
+from ibexporter.kernel import counters
+from ibexporter.kernel.counters import Counter
+from ibexporter.kernel.files import decode
+from ibexporter.records import RX, TX
+
+SIOCETHTOOL = 0x8946
+GSTRINGS, GSTATS, GSSET_INFO = 0x1B, 0x1D, 0x37
+STATISTICS_SET = 1
+NAME_SIZE = 32
+# Older kernels write as many entries as the driver has at that moment, whatever the buffer's size.
+MOST_STATISTICS = 1 << 15
+
+# Each driver's spelling: mlx5 and mlx4, then bnxt_en, then ice. {} is `tx` or `rx`, # the priority.
+_BY_DIRECTION = (
+    (counters.PRIORITY_BYTES, 1, "{0}_prio_?#_bytes|{0}_bytes_pri#"),
+    (counters.PRIORITY_PACKETS, 1, "{0}_prio_?#_packets|{0}_packets_pri#"),
+    (counters.PRIORITY_PAUSES, 1, r"{0}_prio#_pause|{0}_pause_prio_#|{0}_pfc_ena_frames_pri#|{0}_priority_#_xoff\.nic"),
+    (counters.PRIORITY_PAUSED, 1e-6, "{0}_prio#_pause_duration|{0}_pause_duration_prio_#|pfc_pri#_{0}_duration_us"),
+)  # fmt: skip
+_PATTERNS = (
+    *(
+        (quantities[direction], scale, pattern.format(word))
+        for quantities, scale, pattern in _BY_DIRECTION
+        for direction, word in ((TX, "tx"), (RX, "rx"))
+    ),
+    (counters.PRIORITY_DISCARDS, 1, "rx_prio#_discards"),
+    (counters.PRIORITY_MARKED, 1, "rx_prio#_marked"),
+)
+
+
+@cache
+def priority_counter(name: str) -> Counter | None:
+    for quantity, scale, pattern in _PATTERNS:
+        if match := re.fullmatch(pattern.replace("#", "([0-7])"), name):
+            return Counter(quantity, name, index=match[match.lastindex or 0], scale=scale)
+    return None
+
+
+def _ask(netdev: str, request: bytes, room: int) -> bytes:
+    """What the kernel wrote after the request."""
+    buffer = array.array("B", request + bytes(room))
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(netdev), buffer.buffer_info()[0]))
+    return buffer.tobytes()[len(request) :]
+
+
+def _read_raw(netdev: str) -> tuple[bytes, Sequence[int]]:
+    (count,) = struct.unpack("=I", _ask(netdev, struct.pack("=IIQ", GSSET_INFO, 0, 1 << STATISTICS_SET), 4))
+    if not count:
+        return b"", ()
+    room = max(2 * count, MOST_STATISTICS)
+    names = _ask(netdev, struct.pack("=III", GSTRINGS, STATISTICS_SET, 0), room * NAME_SIZE)
+    values = _ask(netdev, struct.pack("=II", GSTATS, 0), room * 8)
+    return names[: count * NAME_SIZE], memoryview(values).cast("Q")[:count]
+
+
+def _split(names: bytes) -> list[str]:
+    return [decode(names[at : at + NAME_SIZE].partition(b"\0")[0]) for at in range(0, len(names), NAME_SIZE)]
+
+
+def read_statistics(netdev: str) -> list[tuple[str, int]]:
+    names, values = _read_raw(netdev)
+    return list(zip(_split(names), values, strict=True))
+
+
+class PriorityReader:
+    """Sums the interfaces behind a port: one, or the members of a bond."""
+
+    def __init__(self, netdevs: Sequence[str]) -> None:
+        self.netdevs = netdevs
+        self.status = "unsupported"
+        # The list of names changes with PFC and channel settings, but is long and seldom does.
+        self._layouts: dict[str, tuple[int, list[tuple[int, Counter]]]] = {}
+
+    def read(self) -> dict[Counter, int]:
+        found: dict[Counter, int] = {}
+        if self._layouts and self.status == "unsupported":
+            return found
+        try:
+            for netdev in self.netdevs:
+                names, values = _read_raw(netdev)
+                for position, counter in self._layout(netdev, names):
+                    found[counter] = found.get(counter, 0) + values[position]
+        except OSError as error:
+            self.status = "no_permission" if isinstance(error, PermissionError) else "unreadable"
+            return {}
+        self.status = "available" if found else "unsupported"
+        return found
+
+    def _layout(self, netdev: str, names: bytes) -> list[tuple[int, Counter]]:
+        if netdev not in self._layouts or self._layouts[netdev][0] != hash(names):
+            wanted = ((at, priority_counter(name)) for at, name in enumerate(_split(names)) if "pri" in name)
+            self._layouts[netdev] = (hash(names), [(at, counter) for at, counter in wanted if counter])
+        return self._layouts[netdev][1]

@@ -1,0 +1,44 @@
+"""Follows devices as they come, go and change."""
+
+import os
+
+import pyudev
+
+from ibexporter.kernel.mounts import Root
+
+
+def list_devices(sysfs: Root) -> dict[str, int]:
+    """Each device's name and inode. A device that is deleted and added again has a new inode."""
+    try:
+        with os.scandir(f"{sysfs.path}/class/infiniband") as entries:
+            return {entry.name: entry.inode() for entry in entries if entry.is_dir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+class Hotplug:
+    """udev's news of devices and their interfaces. Without udev, periodic rescans find the same later."""
+
+    def __init__(self, sysfs: Root) -> None:
+        self._monitor = None
+        if sysfs.live:
+            try:
+                monitor = pyudev.Monitor.from_netlink(pyudev.Context())
+                for subsystem in ("infiniband", "infiniband_verbs", "net"):
+                    monitor.filter_by(subsystem)
+                monitor.start()
+            except (ImportError, OSError):
+                return
+            self._monitor = monitor
+
+    def happened(self) -> bool:
+        """Whether anything that bears on an RDMA device changed since the last call."""
+        happened = False
+        try:
+            while self._monitor and (event := self._monitor.poll(timeout=0)):
+                # Containers make and delete veth pairs all day.
+                is_plumbing = event.subsystem == "net" and "/virtual/" in event.device_path
+                happened |= not is_plumbing or event.device_type in ("vlan", "bond")
+        except OSError:  # the queue overflowed
+            return True
+        return happened

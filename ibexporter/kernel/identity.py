@@ -1,0 +1,195 @@
+"""What a device and its ports are, as opposed to what they count. This seldom changes."""
+
+import os
+import re
+
+from ibexporter.kernel import drivers
+from ibexporter.kernel.drivers import Driver
+from ibexporter.kernel.files import as_text, list_directory, list_numbers, read_link, read_number, read_text
+from ibexporter.kernel.network import IPOIB_TYPE
+from ibexporter.records import Record
+
+GID_SLOTS = 16
+LARGEST_MTU = 4096
+INFINIBAND_HEADERS = 24
+# The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
+ROCE_MTU_MARGIN = 88
+IWARP_NODE = 4
+
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+
+
+class Pcie(Record, frozen=True):
+    speed: float  # GT/s a lane
+    width: int
+
+    @property
+    def bytes_per_second(self) -> float:
+        encoding = 0.8 if self.speed < 8 else 128 / 130
+        return self.speed * 1e9 * encoding * self.width / 8
+
+
+class Device(Record, frozen=True):
+    name: str
+    driver: str = "unknown"
+    board_id: str = ""
+    firmware_version: str = ""
+    hca_type: str = ""
+    guid: str = ""
+    pci_address: str = ""
+    numa_node: str = ""
+    pcie: Pcie | None = None
+    is_virtual_function: bool = False
+    is_iwarp: bool = False
+    files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
+    hides_queue_pairs: bool = False
+    counts_sequence: bool = True
+
+
+class PortInfo(Record, frozen=True):
+    link_layer: str = ""
+    guid: str = ""
+    lid: int | None = None
+    manager_lid: int | None = None
+    netdevs: tuple[str, ...] = ()
+    has_ip_gid: bool = False
+    mtu: int = LARGEST_MTU  # sysfs does not show InfiniBand's, so there it is an upper bound
+    headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
+
+    @property
+    def is_infiniband(self) -> bool:
+        return self.link_layer == "InfiniBand"
+
+
+def identify_driver(path: str) -> Driver:
+    ports = list_numbers(f"{path}/ports")
+    hardware_files = list_directory(f"{path}/ports/{ports[0]}/hw_counters") if ports else []
+    module = os.path.basename(read_link(f"{path}/device/driver"))
+    return drivers.identify(module, hardware_files, os.path.basename(path))
+
+
+def describe_device(sysfs: str, name: str, driver: Driver) -> Device:
+    path = f"{sysfs}/class/infiniband/{name}"
+    parent = os.path.basename(read_link(f"{path}/device"))
+    numa_node = read_number(f"{path}/device/numa_node")
+    is_virtual = os.path.lexists(f"{path}/device/physfn")
+    return Device(
+        name=as_text(name),
+        driver=driver.name,
+        board_id=read_text(f"{path}/board_id"),
+        firmware_version=read_text(f"{path}/fw_ver"),
+        hca_type=read_text(f"{path}/hca_type"),
+        guid=read_text(f"{path}/node_guid"),
+        pci_address=parent if _PCI_ADDRESS.fullmatch(parent) else "",
+        numa_node="" if numa_node is None or numa_node < 0 else str(numa_node),
+        pcie=None if is_virtual else _pcie(path),
+        is_virtual_function=is_virtual,
+        is_iwarp=read_number(f"{path}/node_type") == IWARP_NODE,
+        files=_verbs_files(sysfs, name) + ((name,) if driver.name == "hfi1" else ()),
+        hides_queue_pairs=driver.hides_queue_pairs,
+        counts_sequence=driver.counts_sequence,
+    )
+
+
+def own_ports(path: str, driver: Driver) -> list[int]:
+    """The ports that have traffic of their own.
+
+    In switchdev mode mlx5 adds one for each virtual function, and they all repeat the first one's bytes.
+    """
+    ports = list_numbers(f"{path}/ports")
+    is_switchdev = driver.name == "mlx5" and (len(ports) > 2 or os.path.isdir(f"{path}/hw_counters"))
+    return ports[:1] if is_switchdev else ports
+
+
+def is_plane_view(path: str) -> bool:
+    """Whether this is a multi-plane adapter's management device, which repeats its parent's traffic."""
+    name = os.path.basename(path)
+    return "smi" in name and any(other != name for other in list_directory(f"{path}/device/infiniband"))
+
+
+def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> PortInfo:
+    path = f"{device_path}/ports/{number}"
+    link_layer = read_text(f"{path}/link_layer")
+    if link_layer == "InfiniBand":
+        return PortInfo(
+            link_layer,
+            guid=read_text(f"{path}/gids/0")[20:],
+            lid=read_number(f"{path}/lid"),
+            manager_lid=read_number(f"{path}/sm_lid"),
+            netdevs=_netdevs_of_function(device_path, number, ipoib=True),
+        )
+    slots = {slot: read_text(f"{path}/gid_attrs/ndevs/{slot}") for slot in range(GID_SLOTS)}
+    slots = {slot: netdev for slot, netdev in slots.items() if netdev}
+    netdevs = tuple(dict.fromkeys(slots.values())) or _netdevs_of_function(device_path, number, ipoib=False)
+    netdevs = netdevs or tuple(read_text(f"{device_path}/parent").split())
+    return PortInfo(
+        link_layer,
+        netdevs=netdevs,
+        has_ip_gid=any(not read_text(f"{path}/gids/{slot}").startswith("fe80") for slot in slots),
+        mtu=_roce_mtu(read_number(f"{sysfs}/class/net/{netdevs[0]}/mtu") if netdevs else None),
+        headers=driver.roce_headers,
+    )
+
+
+def physical_netdevs(sysfs: str, netdev: str) -> list[str]:
+    """The interfaces at the bottom of a VLAN or bond."""
+    entries = list_directory(f"{sysfs}/class/net/{netdev}")
+    lower = [entry.removeprefix("lower_") for entry in entries if entry.startswith("lower_")]
+    return [found for name in lower for found in physical_netdevs(sysfs, name)] or [netdev]
+
+
+def read_pkeys(port_path: str) -> tuple[int, ...]:
+    """The table, up to a run of unused slots: on mlx5 each of its 128 entries costs a firmware command."""
+    keys: list[int] = []
+    for slot in list_numbers(f"{port_path}/pkeys"):
+        keys.append(read_number(f"{port_path}/pkeys/{slot}") or 0)
+        if len(keys) > 4 and not any(key & 0x7FFF for key in keys[-4:]):
+            break
+    return tuple(keys)
+
+
+def read_sl_to_vl(port_path: str) -> tuple[int, ...]:
+    """Only qib and hfi1 have this in sysfs; hfi1 goes by way of a service class."""
+    if os.path.isdir(f"{port_path}/sl2sc"):
+        classes = [read_number(f"{port_path}/sl2sc/{level}") for level in range(16)]
+        lanes = [read_number(f"{port_path}/sc2vl/{service_class}") for service_class in classes]
+    else:
+        lanes = [read_number(f"{port_path}/sl2vl/{level}") for level in range(16)]
+    known = tuple(lane for lane in lanes if lane is not None)
+    return known if len(known) == 16 else ()
+
+
+def _verbs_files(sysfs: str, name: str) -> tuple[str, ...]:
+    for directory in (
+        f"{sysfs}/class/infiniband/{name}/device/infiniband_verbs",
+        f"{sysfs}/class/infiniband_verbs",
+    ):
+        entries = [entry for entry in list_directory(directory) if entry.startswith("uverbs")]
+        if found := tuple(
+            entry for entry in entries if read_text(f"{directory}/{entry}/ibdev") == as_text(name)
+        ):
+            return found
+    return ()
+
+
+def _pcie(path: str) -> Pcie | None:
+    speed = re.match(r"(\d{1,3}(?:\.\d)?) GT/s", read_text(f"{path}/device/current_link_speed"))
+    width = read_number(f"{path}/device/current_link_width")
+    return Pcie(float(speed[1]), width) if speed and width and width <= 32 else None
+
+
+def _netdevs_of_function(device_path: str, port: int, ipoib: bool) -> tuple[str, ...]:
+    found = []
+    for name in list_directory(f"{device_path}/device/net"):
+        path = f"{device_path}/device/net/{name}"
+        # Old kernels have only `dev_id`, and new ones warn when it is read.
+        index = read_number(f"{path}/dev_port" if os.path.exists(f"{path}/dev_port") else f"{path}/dev_id")
+        if (index or 0) + 1 == port and (read_number(f"{path}/type") == IPOIB_TYPE) == ipoib:
+            found.append(as_text(name))
+    return tuple(found)
+
+
+def _roce_mtu(interface_mtu: int | None) -> int:
+    if interface_mtu is None:
+        return LARGEST_MTU
+    return next((mtu for mtu in (4096, 2048, 1024, 512) if mtu <= interface_mtu - ROCE_MTU_MARGIN), 256)

@@ -1,0 +1,234 @@
+"""The facts about a process that only its owner or a privileged reader can see.
+
+Everything here is under the job's control, so it is capped and allow-listed. Any read may hang.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Mapping
+from contextlib import ExitStack
+from itertools import islice
+
+from ibexporter.kernel import allowlist, procfs
+from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
+from ibexporter.kernel.procfs import Status
+from ibexporter.records import Record
+
+ENVIRONMENT_LIMIT = 2 << 20
+VALUE_LIMIT = 512
+HOST_LIST_LIMIT = 64 << 10
+MAPS_LIMIT = 8 << 20
+MOST_MAPPED_FILES = 64
+MOST_THREADS = 512
+# For one job, over all its processes.
+MOST_DESCRIPTORS = 250_000
+MOST_BYTES_READ = 256 << 20
+MOST_BYTES_KEPT = 4 << 20
+
+_DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|cxi\d+))(?: \(deleted\))?$")
+_MAPPED_PATH = re.compile(rb" (/[^\n]*)")
+_MEMLOCK = re.compile(r"^Max locked memory +(\d+)", re.MULTILINE)
+
+
+class Runtime(Record, frozen=True):
+    """What a process was told and what it has loaded."""
+
+    environment: dict[str, str] = {}
+    mapped: tuple[str, ...] = ()  # libraries by path, shared memory by kind
+    threads: tuple[str, ...] = ()
+    memlock: int | None = None  # None for unlimited
+    # The verbs files in its view of /dev, and whether it may open each. None if that cannot be seen.
+    device_files: dict[str, bool] | None = None
+    in_container: bool = False
+
+
+class Process(Record, frozen=True):
+    pid: int
+    name: str = ""
+    uid: int | None = None
+    started: int = 0
+    readable: bool = True
+    network: int = 0  # the namespace's inode
+    sockets: tuple[int, ...] = ()
+    devices: tuple[str, ...] = ()
+    # Changes whenever the runtime may have. If it has not, `runtime` is left out.
+    version: int = 0
+    runtime: Runtime | None = None
+
+
+def parse_environment(data: bytes) -> dict[str, str]:
+    found: dict[str, str] = {}
+    # The last item is empty, unless the limit cut it short.
+    for item in data.split(b"\0")[: -1 if len(data) >= ENVIRONMENT_LIMIT else None]:
+        name, _, value = item.partition(b"=")
+        if name in allowlist.MARKER_VARIABLES:
+            found[decode(name)] = ""
+        elif name in allowlist.VARIABLES or (
+            name[:6] == b"SLURM_" and allowlist.NUMBERED_VARIABLES.fullmatch(name)
+        ):
+            if not name.startswith(allowlist.HOST_LISTS):
+                found.setdefault(decode(name), decode(value[:VALUE_LIMIT]))
+            elif len(value) <= HOST_LIST_LIMIT:
+                found.setdefault(decode(name), decode(value))
+    return found
+
+
+def parse_maps(data: bytes) -> tuple[str, ...]:
+    found = set()
+    for path in set(_MAPPED_PATH.findall(data)):
+        start = path.rindex(b"/") + 1
+        if allowlist.LIBRARIES.match(path, start):
+            found.add(path[-VALUE_LIMIT:])
+        elif segment := allowlist.SHARED_MEMORY.match(path, start):
+            # Ranks map each other's segments by the hundred, and the kind is all that matters.
+            found.add(segment[0])
+    return tuple(map(decode, sorted(found)[-MOST_MAPPED_FILES:]))
+
+
+def namespace_of(path: str) -> int:
+    match = re.search(r"\[(\d+)\]", read_link(path))
+    return int(match[1]) if match else 0
+
+
+class ProcessReader:
+    """Reads one job's processes, within one allowance of work."""
+
+    def __init__(self, procfs_path: str) -> None:
+        self._procfs = procfs_path
+        self._descriptors_left = MOST_DESCRIPTORS
+        self._bytes_left = MOST_BYTES_READ
+        self._room_left = MOST_BYTES_KEPT
+
+    def read_all(self, versions: Mapping[int, int]) -> list[Process]:
+        """Those of the processes that still exist. The caller gives the version it has of each, or 0."""
+        return [process for pid, known in versions.items() if (process := self._read(pid, known))]
+
+    def _read(self, pid: int, known_version: int) -> Process | None:
+        path = f"{self._procfs}/{pid}"
+        before = self._stat(path)
+        status = procfs.read_status(self._procfs, pid)
+        if not status and not os.path.isdir(path):
+            return None
+        name, uid = (status.name, status.uid) if status else ("", None)
+        try:
+            sockets, devices = self._read_descriptors(path)
+            version = hash((*before, len(name), uid or 0, len(sockets), len(devices))) or 1
+            known_version = known_version if any(before) else 0  # a captured tree may lack `stat`
+            if min(self._bytes_left, self._room_left) <= 0:
+                version = known_version  # its turn comes with the next reading
+            runtime = None if version == known_version else self._read_runtime(path, status)
+        except PermissionError:
+            # A zombie's files belong to root, but it has nothing left to hide.
+            is_zombie = any(before) and not before[2]
+            return None if is_zombie else Process(pid, name, uid, before[0], readable=False)
+        except ProcessLookupError:
+            return None
+        network = namespace_of(f"{path}/ns/net")
+        if self._stat(path)[0] != before[0]:
+            return None  # it ended, or its number went to another process
+        return Process(pid, name, uid, before[0], True, network, sockets, devices, version, runtime)
+
+    @staticmethod
+    def _stat(path: str) -> tuple[int, int, int]:
+        """The start time, the number of threads and the size of the address space."""
+        fields = read_text(f"{path}/stat").rpartition(")")[2].split()
+        try:
+            return int(fields[19]), int(fields[17]), int(fields[20])
+        except (IndexError, ValueError):
+            return 0, 0, 0
+
+    def _read_descriptors(self, path: str) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        try:
+            directory = os.open(f"{path}/fd", os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            return (), ()
+        sockets, devices = [], set()
+        try:
+            with os.scandir(directory) as entries:
+                names = [entry.name for entry in islice(entries, self._descriptors_left)]
+            self._descriptors_left -= len(names)
+            for name in names:
+                try:
+                    target = os.readlink(name, dir_fd=directory)
+                except PermissionError:
+                    raise
+                except OSError:
+                    continue
+                if target.startswith("socket:["):
+                    sockets.append(int(target[8:-1]))
+                elif "/dev/" in target and (match := _DEVICE_FILE.search(target)):
+                    devices.add(match[1] or match[2])
+        except FileNotFoundError:
+            pass
+        finally:
+            os.close(directory)
+        return tuple(sockets), tuple(sorted(devices))
+
+    def _read_runtime(self, path: str, status: Status | None) -> Runtime:
+        memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
+        device_files, in_container = _look_inside(path, f"{self._procfs}/1", status)
+        environment = parse_environment(self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT))
+        mapped = parse_maps(self._read_capped(f"{path}/maps", MAPS_LIMIT))
+        self._room_left -= sum(map(len, (*environment, *environment.values(), *mapped)))
+        return Runtime(
+            environment=environment,
+            mapped=mapped,
+            threads=_thread_names(path),
+            memlock=int(memlock[1]) if memlock else None,
+            device_files=device_files,
+            in_container=in_container,
+        )
+
+    def _read_capped(self, path: str, limit: int) -> bytes:
+        try:
+            data = read_bytes(path, limit)
+        except FileNotFoundError:
+            return b""
+        self._bytes_left -= len(data)
+        return data
+
+
+def _thread_names(path: str) -> tuple[str, ...]:
+    try:
+        with os.scandir(f"{path}/task") as entries:
+            names = {read_text(f"{entry.path}/comm") for entry in islice(entries, MOST_THREADS)}
+    except OSError:
+        return ()
+    return tuple(known for known in allowlist.THREAD_NAMES if any(name.startswith(known) for name in names))
+
+
+def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict[str, bool] | None, bool]:
+    """The verbs files that a process sees, and whether its root is another than the node's.
+
+    The job may own this tree, so no link in it is followed and no file in it is opened.
+    """
+    with ExitStack() as descriptors:
+
+        def enter(name: str, parent: int | None, flags: int) -> int:
+            descriptor = os.open(name, os.O_DIRECTORY | flags, dir_fd=parent)
+            descriptors.callback(os.close, descriptor)
+            return descriptor
+
+        try:
+            root = enter(f"{path}/root", None, os.O_PATH)
+            node_root = f"{init_path}/root" if read_link(f"{init_path}/root") else "/"
+            in_container = not os.path.samestat(os.fstat(root), os.stat(node_root))
+        except OSError:
+            return None, False
+        try:
+            devices = enter("infiniband", enter("dev", root, os.O_PATH | os.O_NOFOLLOW), os.O_NOFOLLOW)
+            with os.scandir(devices) as entries:
+                files = [entry for entry in islice(entries, 1024) if re.fullmatch(r"uverbs\d+", entry.name)]
+                return {f.name: _may_open(f.stat(follow_symlinks=False), status) for f in files}, in_container
+        except FileNotFoundError:
+            return {}, in_container
+        except OSError:
+            return None, in_container
+
+
+def _may_open(file: os.stat_result, status: Status | None) -> bool:
+    if not status or status.uid == 0:
+        return True
+    shift = 6 if file.st_uid == status.uid else 3 if file.st_gid in status.groups else 0
+    return stat.S_IMODE(file.st_mode) >> shift & 0o6 == 0o6

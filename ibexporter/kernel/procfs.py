@@ -1,0 +1,75 @@
+"""What any user may learn of any process. Only `read_title` can block on the process."""
+
+import re
+from collections.abc import Collection
+
+from ibexporter.kernel.files import list_numbers, read_text
+from ibexporter.records import Record
+
+_FIELD = re.compile(r"^(Name|Tgid|PPid|Uid|Gid|Groups):[ \t]*(.*)$", re.MULTILINE)
+
+
+class Status(Record, frozen=True):
+    pid: int  # of the process, also when a thread was asked about
+    name: str
+    parent: int
+    uid: int
+    groups: frozenset[int]
+
+
+def read_status(procfs: str, pid: int) -> Status | None:
+    fields = dict(_FIELD.findall(read_text(f"{procfs}/{pid}/status")))
+    try:
+        groups = fields.get("Gid", "").split()[:1] + fields.get("Groups", "").split()
+        return Status(
+            pid=int(fields.get("Tgid", pid)),
+            name=fields.get("Name", ""),
+            parent=int(fields.get("PPid", 0)),
+            uid=int(fields["Uid"].split()[0]),
+            groups=frozenset(map(int, groups)),
+        )
+    except (LookupError, ValueError):
+        return None
+
+
+def read_title(procfs: str, pid: int) -> str:
+    return read_text(f"{procfs}/{pid}/cmdline", limit=256).replace("\0", " ").strip()
+
+
+class ProcessTable:
+    """Every process on the node. Each is read when it is new, and once more in case it had yet to exec."""
+
+    def __init__(self, procfs: str) -> None:
+        self._procfs = procfs
+        self._young: set[int] = set()
+        self.processes: dict[int, Status] = {}
+
+    def refresh(self) -> None:
+        pids = list_numbers(self._procfs)
+        known = self.processes
+        self.processes = {
+            pid: status
+            for pid in pids
+            if (
+                status := known[pid]
+                if pid in known and pid not in self._young
+                else read_status(self._procfs, pid)
+            )
+        }
+        self._young = self.processes.keys() - known.keys()
+        # An orphan has a new parent, and the old one's number may be reused.
+        self._young.update(
+            pid for pid, s in self.processes.items() if s.parent and s.parent not in self.processes
+        )
+
+    def descendants(self, roots: Collection[int]) -> list[int]:
+        children: dict[int, list[int]] = {}
+        for pid, status in self.processes.items():
+            children.setdefault(status.parent, []).append(pid)
+        found: list[int] = []
+        waiting = list(roots)
+        while waiting:
+            below = children.pop(waiting.pop(), [])
+            found += below
+            waiting += below
+        return sorted(found)

@@ -1,0 +1,129 @@
+"""RDMA netlink: a port's statistics in one request, and who has which queue pairs. All unprivileged."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from ibexporter.kernel import netlink
+from ibexporter.kernel.files import decode
+from ibexporter.kernel.netlink import Netlink, attributes, u32_attribute
+from ibexporter.records import Record
+
+# Commands and attributes, from include/uapi/rdma/rdma_netlink.h.
+GET, RES_GET, RES_QP_GET, RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (1, 9, 10, 14, 17, 22))
+DEV_INDEX, DEV_NAME, PORT_INDEX, PARENT_NAME = 1, 2, 3, 100
+SUMMARY, SUMMARY_NAME, SUMMARY_COUNT = 15, 17, 18
+QP_TABLE, QPN, RQ_PSN, SQ_PSN, QP_TYPE, QP_STATE, PID, KERNEL_NAME = 19, 21, 23, 24, 26, 27, 28, 29
+PD_TABLE, PDN, CTXN, CTX_TABLE = 46, 60, 64, 86
+STAT_TABLE, STAT_NAME, STAT_VALUE = 80, 82, 83
+
+MANAGEMENT_TYPES = (0, 1)
+CONNECTED_TYPES = (2, 3)  # RC and UC
+RTR, RTS, SQD = 2, 3, 4
+
+
+class QueuePair(Record, frozen=True):
+    number: int
+    port: int
+    creator: int  # a thread; 0 if it has ended, or if the owner is the kernel
+    kernel_owner: str
+    domain: int
+    # Only a connected queue pair numbers the packets of both directions.
+    connected: bool
+    state: int
+    send_sequence: int
+    receive_sequence: int
+
+    @property
+    def ready(self) -> bool:
+        return self.state in (RTR, RTS, SQD)
+
+
+class Resources(Record, frozen=True):
+    """How much is open on a device. Counting costs no firmware command."""
+
+    queue_pairs: int
+    domains: int
+    contexts: int
+
+
+def _number(fields: dict[int, bytes], kind: int) -> int:
+    return int.from_bytes(fields.get(kind, b""), sys.byteorder)
+
+
+def _text(fields: dict[int, bytes], kind: int) -> str:
+    return decode(fields.get(kind, b"").rstrip(b"\0"))
+
+
+def _entries(replies: Iterable[bytes], table: int) -> Iterator[dict[int, bytes]]:
+    for reply in replies:
+        rows = attributes(reply).get(table, b"")
+        for _, start, end in netlink.spans(rows):
+            yield attributes(rows[start:end])
+
+
+def parse_statistics(reply: bytes) -> dict[str, int]:
+    rows = _entries([reply], STAT_TABLE)
+    return {_text(row, STAT_NAME): _number(row, STAT_VALUE) for row in rows if STAT_VALUE in row}
+
+
+def parse_resources(reply: bytes) -> Resources:
+    counts = {_text(row, SUMMARY_NAME): _number(row, SUMMARY_COUNT) for row in _entries([reply], SUMMARY)}
+    return Resources(counts.get("qp", 0), counts.get("pd", 0), counts.get("ctx", 0))
+
+
+def parse_queue_pairs(replies: Iterable[bytes]) -> list[QueuePair]:
+    return [
+        QueuePair(
+            number=_number(row, QPN),
+            port=_number(row, PORT_INDEX),
+            creator=_number(row, PID),
+            kernel_owner=_text(row, KERNEL_NAME),
+            domain=_number(row, PDN),
+            connected=_number(row, QP_TYPE) in CONNECTED_TYPES,
+            state=_number(row, QP_STATE),
+            send_sequence=_number(row, SQ_PSN),
+            receive_sequence=_number(row, RQ_PSN),
+        )
+        for row in _entries(replies, QP_TABLE)
+        if _number(row, QP_TYPE) not in MANAGEMENT_TYPES
+    ]
+
+
+class RdmaNetlink:
+    """Requests about one device. Each device has its own socket, so a stuck one holds up no other."""
+
+    def __init__(self, name: str) -> None:
+        self._netlink = Netlink(netlink.open_socket(netlink.RDMA))
+        devices = {_text(fields, DEV_NAME): fields for fields in map(attributes, self._netlink.dump(GET))}
+        if name not in devices:
+            raise FileNotFoundError(f"RDMA netlink does not list {name}")
+        self.has_parent = PARENT_NAME in devices[name]
+        self._device = u32_attribute(DEV_INDEX, _number(devices[name], DEV_INDEX))
+        self._summary = (b"", Resources(0, 0, 0))
+
+    def statistics(self, port: int) -> dict[str, int]:
+        return parse_statistics(self._netlink.ask(STAT_GET, self._device + u32_attribute(PORT_INDEX, port)))
+
+    def resources(self) -> Resources:
+        reply = self._netlink.ask(RES_GET, self._device)
+        if reply != self._summary[0]:
+            self._summary = (reply, parse_resources(reply))
+        return self._summary[1]
+
+    def queue_pairs(self) -> list[QueuePair]:
+        """Costs one firmware command for each."""
+        return parse_queue_pairs(self._netlink.dump(RES_QP_GET, self._device))
+
+    def creators(self) -> tuple[set[int], dict[int, int]]:
+        """The threads that opened the device, and a living thread behind each protection domain."""
+        try:
+            replies = self._netlink.dump(RES_CTX_GET, self._device)
+        except OSError:  # before Linux 5.13
+            replies = []
+        contexts = {_number(row, CTXN): _number(row, PID) for row in _entries(replies, CTX_TABLE)}
+        domains = {
+            _number(row, PDN): _number(row, PID) or contexts.get(_number(row, CTXN), 0)
+            for row in _entries(self._netlink.dump(RES_PD_GET, self._device), PD_TABLE)
+            if KERNEL_NAME not in row
+        }
+        return {*contexts.values(), *domains.values()} - {0}, domains
