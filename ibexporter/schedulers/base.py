@@ -1,0 +1,62 @@
+"""What every scheduler provides."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ibexporter.kernel.cgroups import Members
+from ibexporter.records import Record
+
+NOWHERE = re.compile("(?!)")
+
+
+class Hints(Record, frozen=True):
+    """What a job's environment says about it. The job can forge all of this."""
+
+    nodes: int | None = None
+    host_lists: tuple[str, ...] = ()
+    name: str = ""
+    account: str = ""
+    partition: str = ""
+    array_id: str = ""  # the form that users know, such as 120_7
+
+
+class Place(Record, frozen=True):
+    """Where a job's trusted details can be looked up."""
+
+    procfs: str
+    pod_logs: str
+
+
+def count(text: str) -> int | None:
+    return int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    name: str
+    # Matches the end of a job's cgroup path. Its group `id` names the job.
+    job: re.Pattern[str]
+    # Matches the end of the path of the cgroup that new jobs appear under.
+    home: re.Pattern[str] = NOWHERE
+    # Matches, below a job's cgroup, one that holds only the scheduler's own processes.
+    supervisor_cgroup: re.Pattern[str] = NOWHERE
+    # Programs that have children only while they run jobs.
+    supervisors: tuple[str, ...] = ()
+    # Whether another scheduler may run inside one of its jobs.
+    hosts_others: bool = False
+    tidy_id: Callable[[str], str] = str
+    # For a cgroup that is not named by the job's ID: the ID, or "" if it is not known yet.
+    resolve_id: Callable[[str, Members, Place], str] = lambda name, members, place: name
+    hints: Callable[[Mapping[str, str]], Hints] = lambda environment: Hints()
+    trusted_hints: Callable[[str, Place], Hints] = lambda job_id, place: Hints()
+
+
+class Job(Record, frozen=True):
+    """A job as discovery finds it: by its cgroups, or else by its processes."""
+
+    scheduler: Scheduler
+    name: str
+    run: int  # differs when a job is requeued under the same name
+    cgroups: tuple[str, ...] = ()
+    pids: tuple[int, ...] = ()

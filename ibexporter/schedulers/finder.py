@@ -1,0 +1,162 @@
+"""Looks through the cgroup tree, and failing that the process table, for every scheduler's jobs."""
+
+import math
+import os
+import pwd
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ibexporter.kernel.cgroups import CgroupTree, subdirectories
+from ibexporter.kernel.files import as_text
+from ibexporter.kernel.procfs import ProcessTable
+from ibexporter.records import Record
+from ibexporter.schedulers import SCHEDULERS, flux, slurm
+from ibexporter.schedulers.base import Job, Scheduler
+
+MOST_JOBS = 1024
+MOST_DIRECTORIES = 20_000
+# Searching everything is paced by how much there is. Known homes are listed at every call.
+DIRECTORIES_PER_SECOND, PROCESSES_PER_SECOND = 20, 100
+LONGEST_PAUSE = 10
+
+# Schedulers that only a configured cgroup pattern can recognise.
+OTHER_SUPERVISORS = {"sge_shepherd": "gridengine", "condor_starter": "htcondor"}
+
+_USER_SLICE = re.compile(r"/user\.slice/user-(\d+)\.slice$")
+
+
+class Found(Record, frozen=True):
+    jobs: tuple[Job, ...] = ()
+    # For each scheduler with no job recognised: the processes that it is running all the same.
+    unrecognised: dict[str, int] = {}
+    over_limit: int = 0
+
+
+@dataclass
+class _Walk:
+    jobs: dict[str, tuple[Scheduler, str, int]] = field(default_factory=dict)  # by path
+    homes: set[str] = field(default_factory=set)
+    directories: int = 0
+
+
+class JobFinder:
+    def __init__(self, tree: CgroupTree, procfs: str, patterns: Sequence[str] = ()) -> None:
+        self._tree = tree
+        self._procfs = procfs
+        self._schedulers = (*(Scheduler("custom", re.compile(f"(?:{p})$")) for p in patterns), *SCHEDULERS)
+        self._table = ProcessTable(procfs)
+        self._homes: set[str] = set()
+        self._hosts: set[str] = set()
+        self._next_search = self._next_scan = -math.inf
+        self._without_cgroups: list[Job] = []
+        self._unrecognised: dict[str, int] = {}
+
+    def find(self, now: float) -> Found:
+        jobs = self._jobs_in_cgroups(now)
+        # A node runs one batch scheduler, so any job of one shows that its layout is known.
+        if any(not job.scheduler.hosts_others for job in jobs):
+            self._without_cgroups, self._unrecognised = [], {}
+        elif now >= self._next_scan:
+            self._scan_processes(now)
+        jobs += self._without_cgroups
+        return Found(tuple(jobs[:MOST_JOBS]), self._unrecognised, max(0, len(jobs) - MOST_JOBS))
+
+    def _jobs_in_cgroups(self, now: float) -> list[Job]:
+        if now >= self._next_search:
+            walk = self._walk(self._tree.roots, thorough=True)
+            self._homes = walk.homes
+            # A pod with Slurm inside is not a job: the Slurm jobs in it are.
+            self._hosts = {
+                path for path in walk.jobs if any(home.startswith(f"{path}/") for home in walk.homes)
+            }
+            self._next_search = now + min(walk.directories / DIRECTORIES_PER_SECOND, LONGEST_PAUSE)
+        else:
+            walk = self._walk(self._homes, thorough=False)
+        # With cgroup v1 a job has one cgroup under each controller.
+        jobs: dict[tuple[str, str], Job] = {}
+        for path, (scheduler, name, inode) in sorted(walk.jobs.items()):
+            if path not in self._hosts:
+                earlier = jobs.get((scheduler.name, name), Job(scheduler, name, inode))
+                jobs[scheduler.name, name] = Job(scheduler, name, earlier.run, (*earlier.cgroups, path))
+        return list(jobs.values())
+
+    def _walk(self, tops: Iterable[str], thorough: bool) -> _Walk:
+        walk = _Walk()
+        queue = [(top, False) for top in tops]
+        seen = {top for top, _ in queue}
+        for parent, in_home in queue:
+            for entry in subdirectories(parent):
+                walk.directories += 1
+                path = entry.path
+                if path in seen or walk.directories > MOST_DIRECTORIES:
+                    continue
+                if job := self._job_at(path):
+                    walk.jobs[path] = (*job, entry.inode())
+                    if not in_home:
+                        walk.homes.add(parent)
+                    if thorough and job[0].hosts_others and self._is_trusted(entry):
+                        queue.append((path, False))
+                elif self._is_trusted(entry):
+                    if is_home := self._is_home(path):
+                        walk.homes.add(path)
+                    # Between searches, a home that is an ordinary slice is listed but not descended.
+                    if thorough or in_home or self._is_home(parent):
+                        queue.append((path, in_home or is_home or not thorough))
+        return walk
+
+    def _is_home(self, path: str) -> bool:
+        return any(scheduler.home.search(path) for scheduler in self._schedulers)
+
+    def _job_at(self, path: str) -> tuple[Scheduler, str] | None:
+        for scheduler in self._schedulers:
+            match = scheduler.job.search(path)
+            if match and match["id"] and (scheduler is flux.FLUX or "/user.slice/" not in path):
+                return scheduler, scheduler.tidy_id(as_text(match["id"]))
+        return None
+
+    def _is_trusted(self, entry: os.DirEntry[str]) -> bool:
+        """Users can make cgroups of any name wherever they own one, so the search never goes there."""
+        if match := _USER_SLICE.search(entry.path):
+            return int(match[1]) == self._flux_uid
+        try:
+            return entry.stat().st_uid in (0, self._tree_owner, self._flux_uid)
+        except OSError:
+            return False
+
+    @cached_property
+    def _tree_owner(self) -> int:
+        """Root, except in a captured tree."""
+        return os.stat(self._tree.roots[0]).st_uid
+
+    @cached_property
+    def _flux_uid(self) -> int | None:
+        try:
+            return pwd.getpwnam(flux.SERVICE_USER).pw_uid
+        except KeyError:
+            return None
+
+    def _scan_processes(self, now: float) -> None:
+        self._table.refresh()
+        processes = self._table.processes
+        # Without cgroups, Slurm's jobs must be found as promptly as with them.
+        uses_slurm = any(status.name == "slurmd" for status in processes.values())
+        pause = len(processes) / PROCESSES_PER_SECOND
+        self._next_scan = now + min(pause, 3 if uses_slurm else LONGEST_PAUSE)
+        has_cgroups = any(slurm.SLURM.home.search(home) for home in self._homes)
+        self._without_cgroups = (
+            [] if has_cgroups else list(slurm.jobs_without_cgroups(self._procfs, self._table))
+        )
+
+        names = OTHER_SUPERVISORS | {name: s.name for s in reversed(SCHEDULERS) for name in s.supervisors}
+        recognised = {pid for job in self._without_cgroups for pid in job.pids}
+        self._unrecognised = dict(
+            Counter(
+                names[parent.name]
+                for pid, status in processes.items()
+                if status.uid and pid not in recognised
+                if (parent := processes.get(status.parent)) and parent.name in names
+            )
+        )

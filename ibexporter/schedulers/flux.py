@@ -1,0 +1,15 @@
+"""Flux, where it runs jobs as systemd units."""
+
+import re
+
+from ibexporter.schedulers.base import Hints, Scheduler, count
+
+# The units belong to the `flux` user's own systemd, so that one user's cgroups are trusted.
+SERVICE_USER = "flux"
+
+FLUX = Scheduler(
+    "flux",
+    job=re.compile(r"/(?:imp-)?shell-\d+-(?P<id>[fƒ][1-9A-HJ-NP-Za-km-z]+)\.service$"),
+    supervisors=("flux-shell",),
+    hints=lambda environment: Hints(nodes=count(environment.get("FLUX_JOB_NNODES", ""))),
+)

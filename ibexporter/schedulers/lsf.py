@@ -1,0 +1,26 @@
+"""IBM Spectrum LSF."""
+
+import re
+from collections.abc import Mapping
+
+from ibexporter.schedulers.base import Hints, Scheduler
+
+
+def _hints(environment: Mapping[str, str]) -> Hints:
+    hosts = dict.fromkeys(environment.get("LSB_MCPU_HOSTS", "").split()[::2])  # host, slots, host, slots
+    return Hints(
+        nodes=len(hosts) or None,
+        host_lists=(",".join(hosts),) if hosts else (),
+        name=environment.get("LSB_JOBNAME", ""),
+        account=environment.get("LSB_PROJECT_NAME", ""),
+        partition=environment.get("LSB_QUEUE", ""),
+    )
+
+
+LSF = Scheduler(
+    "lsf",
+    job=re.compile(r"/lsf/[^/]+/job\.(?P<id>\d+(?:\[\d+\])?)(?:\.[^/]*)?$"),
+    home=re.compile("/lsf$"),
+    supervisors=("sbatchd",),
+    hints=_hints,
+)
