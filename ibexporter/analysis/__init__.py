@@ -1,0 +1,1 @@
+"""Pure logic: readings in, a snapshot out. Nothing here does I/O or looks at a clock."""

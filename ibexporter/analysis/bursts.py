@@ -1,0 +1,37 @@
+"""Peak rate and time at each level of utilisation. Neither depends on who scrapes, or when."""
+
+from bisect import bisect_right
+from collections import deque
+
+# Longer than the slowest usual scrape interval, so that no burst falls between two scrapes.
+PEAK_SECONDS = 75
+
+BAND_EDGES = (0.01, 0.25, 0.5, 0.75, 0.9)
+BANDS = ("0-1", "1-25", "25-50", "50-75", "75-90", "90-100")
+
+
+class Bursts:
+    """For one direction of one port."""
+
+    __slots__ = ("_peaks", "band_seconds", "rate")
+
+    def __init__(self) -> None:
+        self.rate = 0.0
+        self.band_seconds = [0.0] * len(BANDS)
+        # Times and rates, the rates falling: each is the peak once those before it have expired.
+        self._peaks: deque[tuple[float, float]] = deque()
+
+    @property
+    def peak(self) -> float:
+        return self._peaks[0][1] if self._peaks else 0.0
+
+    def add(self, now: float, seconds: float, advance: int, capacity: float | None) -> None:
+        self.rate = rate = advance / seconds
+        peaks = self._peaks
+        while peaks and peaks[-1][1] <= rate:
+            peaks.pop()
+        peaks.append((now, rate))
+        while peaks[0][0] < now - PEAK_SECONDS:
+            peaks.popleft()
+        if capacity:
+            self.band_seconds[bisect_right(BAND_EDGES, rate / capacity)] += seconds

@@ -1,0 +1,156 @@
+"""Counts each socket's bytes once, for the job that owns it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.peers import Peers, Surroundings
+from ibexporter.analysis.profile import Role
+from ibexporter.kernel.network import NetworkReading
+from ibexporter.kernel.sock_diag import Socket
+from ibexporter.records import Pair, add
+
+# A dump can miss a socket, and a close event can come late. Remembering it for a while counts neither twice.
+REMEMBER_SECONDS = 30
+# How long a socket that only its cgroup names may wait for its process to be read.
+ROLE_PATIENCE = 8
+# Latency-bound traffic is many segments on few connections. Heartbeats are the opposite.
+BUSY_SEGMENTS_PER_SECOND = 50
+MOST_INTERFACES = 16
+
+
+class TcpAccount:
+    """One job's TCP traffic."""
+
+    def __init__(self, predates: bool) -> None:
+        self.predates = predates
+        self.peers = Peers()
+        self.totals: dict[tuple[str, str], Pair] = {}  # by peer and interface
+        self.kinds: dict[str, str] = {}  # of each interface
+        # Bytes and busy segments to the job's other nodes, since the verdict last looked.
+        self.recent = {Role.RANK: [0, 0], Role.OTHER: [0, 0]}
+
+    def add(self, peer: str, interface: str, kind: str, sent: int, received: int) -> None:
+        if interface not in self.kinds and len(self.kinds) >= MOST_INTERFACES:
+            interface = "other"
+        self.kinds[interface] = kind
+        self.totals[peer, interface] = add(self.totals.get((peer, interface), (0, 0)), (sent, received))
+
+
+# Gives a socket's job and, once its process has been read, that process's role.
+Lookup = Callable[[Socket], tuple[TcpAccount | None, Role | None]]
+
+
+@dataclass(slots=True)
+class _Connection:
+    socket: Socket
+    first_seen: float
+    last_seen: float
+    # What has been counted, or what moved before the first dump.
+    sent: int = 0
+    received: int = 0
+    segments: int = 0
+    inherited: bool = False
+    account: TcpAccount | None = None
+    role: Role | None = None
+
+
+class TcpLedger:
+    """For one network namespace."""
+
+    def __init__(self) -> None:
+        self._connections: dict[int, _Connection] = {}
+        self._time: float | None = None
+        self._next_purge = -math.inf
+
+    def update(self, reading: NetworkReading, lookup: Lookup, around: Surroundings) -> None:
+        now = reading.time
+        is_first = self._time is None
+        seconds, self._time = now - (self._time or now), now
+        connections = self._connections
+        for socket in reading.sockets:
+            connection = connections.get(socket.cookie)
+            if connection:
+                connection.socket, connection.last_seen = socket, now
+            elif is_first:
+                connections[socket.cookie] = _Connection(
+                    socket, now, now, socket.sent, socket.received, socket.segments, True
+                )
+            else:
+                connections[socket.cookie] = _Connection(socket, now, now)
+        for final in reading.closed:
+            if connection := connections.get(final.cookie):
+                connection.socket = _with_final_counts(connection.socket, final)
+        if now >= self._next_purge:
+            self._next_purge = now + REMEMBER_SECONDS / 3
+            self._connections = {k: c for k, c in connections.items() if now - c.last_seen < REMEMBER_SECONDS}
+
+        for connection in connections.values():
+            socket = connection.socket
+            if connection.role is None:
+                self._find_owner(connection, lookup)
+            if connection.account and (
+                socket.sent > connection.sent or socket.received > connection.received
+            ):
+                self._count(connection, connection.account, now, seconds, lookup, around)
+
+    @staticmethod
+    def _find_owner(connection: _Connection, lookup: Lookup) -> None:
+        account, role = lookup(connection.socket)
+        if account and not connection.account:
+            connection.account = account
+            if connection.inherited and not account.predates:
+                connection.sent = connection.received = connection.segments = 0
+        if role and account is connection.account:
+            connection.role = role
+
+    def _count(
+        self,
+        connection: _Connection,
+        account: TcpAccount,
+        now: float,
+        seconds: float,
+        lookup: Lookup,
+        around: Surroundings,
+    ) -> None:
+        socket = connection.socket
+        if socket.sent + socket.received <= 2:
+            return  # SYN and FIN count as a byte each
+        age = now - connection.first_seen
+        if connection.role is not Role.RANK:
+            self._find_owner(connection, lookup)  # it may have loaded its stack since
+        is_peer = account.peers.includes(socket, age, around)
+        if is_peer is None:
+            return
+        if is_peer and not connection.role and age < ROLE_PATIENCE:
+            return
+        sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
+        segments = (socket.segments - connection.segments) % (1 << 32)
+        connection.sent += sent
+        connection.received += received
+        connection.segments = socket.segments
+
+        local = around.addresses.get(socket.local)
+        interface = local.interface if local else "unknown"
+        kind = (
+            "ipoib"
+            if local and local.is_ipoib
+            else "roce"
+            if interface in around.fabric_interfaces
+            else "ethernet"
+        )
+        account.add("job" if is_peer else "external", interface, kind, sent, received)
+        if is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket):
+            recent = account.recent[connection.role or Role.OTHER]
+            recent[0] += sent + received
+            if segments >= BUSY_SEGMENTS_PER_SECOND * seconds:
+                recent[1] += segments
+
+
+def _with_final_counts(last: Socket, final: Socket) -> Socket:
+    """A close event names no owner, and after an abortive close its counts are zero."""
+    if final.sent + final.received <= last.sent + last.received:
+        return last
+    return replace(last, sent=final.sent, received=final.received, segments=final.segments)
