@@ -1,0 +1,22 @@
+"""One request for each connection, as JSON. The reply is JSON too, with descriptors where sockets were asked for."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from ibexporter.kernel.processes import Process
+from ibexporter.records import Record
+
+Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
+
+LARGEST_REQUEST = 1 << 20
+
+
+class Request(Record, frozen=True):
+    versions: dict[Pid, int] = {}  # the processes to read, and the version that the daemon has of each
+    network_of: Pid | None = None
+
+
+class Reply(Record, frozen=True):
+    processes: list[Process] = []
+    error: str = ""

@@ -1,0 +1,63 @@
+"""Opens listening sockets before anything else starts, so that a mistake is one line and an exit."""
+
+import contextlib
+import errno
+import os
+import socket
+import stat
+
+from ibexporter.errors import UsageError
+
+BACKLOG = 512
+
+
+def listen_tcp(address: str) -> socket.socket:
+    """Takes `:port`, `host:port` or `[v6]:port`."""
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+        raise UsageError(f"--web.listen-address: {address!r} is not [host]:port, such as :10415")
+    try:
+        if not host and socket.has_dualstack_ipv6():
+            return socket.create_server(
+                ("", int(port)), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG
+            )
+        family, *_, place = socket.getaddrinfo(
+            host.strip("[]") or "0.0.0.0", int(port), type=socket.SOCK_STREAM
+        )[0]
+        return socket.create_server(place, family=family, backlog=BACKLOG)
+    except (socket.gaierror, UnicodeError):
+        raise UsageError(f"cannot listen on {address}: {host!r} is no address or known name") from None
+    except OSError as error:
+        raise UsageError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+
+
+def listen_unix(path: str, mode: int = 0o666) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        os.makedirs(os.path.dirname(path) or ".", mode=0o755, exist_ok=True)
+        _remove_if_abandoned(path)
+        listener.bind(path)
+        os.chmod(path, mode)
+        listener.listen(BACKLOG)
+    except OSError as error:
+        listener.close()
+        raise UsageError(f"cannot listen on {path}: {error.strerror or error}") from None
+    return listener
+
+
+def _remove_if_abandoned(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+
+
+def describe(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return (
+        f"localhost:{port}"
+        if host in ("::", "0.0.0.0")
+        else f"[{host}]:{port}"
+        if ":" in host
+        else f"{host}:{port}"
+    )

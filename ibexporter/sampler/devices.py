@@ -1,0 +1,93 @@
+"""Keeps a reader for each device there is."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from ibexporter import config
+from ibexporter.analysis.observation import SourceStatus, Wants
+from ibexporter.kernel.device import DeviceReader, DeviceReading, Request, Usage
+from ibexporter.kernel.files import as_text
+from ibexporter.kernel.hotplug import Hotplug, list_devices
+from ibexporter.kernel.mounts import Root
+from ibexporter.kernel.port import Options, Timer
+from ibexporter.sampler.workers import Source, Workers
+
+# While a job asks for a partition key that seems absent, the tables are read again this often.
+TABLES_INTERVAL = 30
+
+
+@dataclass
+class _Device:
+    inode: int
+    reader: DeviceReader
+    source: Source[DeviceReading]
+    usage: Usage | None = None
+    bytes: object = None
+    was_moving: bool = False
+
+
+class DeviceSampler:
+    def __init__(self, sysfs: Root, procfs: Root, selection: config.Devices, options: Options) -> None:
+        self._sysfs = sysfs
+        self._procfs = procfs
+        self._selection = selection
+        self._options = options
+        self._hotplug = Hotplug(sysfs)
+        self._listing: Source[dict[str, int]] = Source("devices")
+        self._listed: dict[str, int] = {}
+        self._devices: dict[str, _Device] = {}
+        self._table_reads = Timer(TABLES_INTERVAL)
+        self.present: frozenset[str] = frozenset()
+        # Whether the last readings suggest that some process has opened or closed a device.
+        self.users_changed = False
+
+    @property
+    def announces_users(self) -> bool:
+        return all(device.usage for device in self._devices.values())
+
+    def start(self, workers: Workers, now: float, wants: Wants, has_jobs: bool) -> None:
+        # Listing asks nothing of any driver, so it cannot get stuck.
+        self._listing.asked_at = now
+        self._listing.run(partial(list_devices, self._sysfs))
+        if (listed := self._listing.take()) is not None and listed != self._listed:
+            self._follow(listed)
+        if self._hotplug.happened():
+            for device in self._devices.values():
+                device.reader.describe_again()
+        refresh_tables = wants.tables and self._table_reads.due(now)
+        for name, device in self._devices.items():
+            request = Request(has_jobs, name in wants.queue_pairs, refresh_tables)
+            workers.start(device.source, partial(device.reader.read, now, request), now)
+
+    def start_traffic(self, workers: Workers, now: float) -> None:
+        for device in self._devices.values():
+            workers.start(device.source, partial(device.reader.read_traffic, now), now)
+
+    def collect(self) -> list[DeviceReading]:
+        readings = []
+        for device in self._devices.values():
+            if reading := device.source.take():
+                readings.append(reading)
+                counts = [port.bytes for port in reading.ports]
+                is_moving = device.bytes is not None and counts != device.bytes
+                # Without netlink, the only sign of a new user is that traffic starts.
+                self.users_changed |= (
+                    reading.usage != device.usage if reading.usage else is_moving > device.was_moving
+                )
+                device.usage, device.bytes, device.was_moving = reading.usage, counts, is_moving
+        return readings
+
+    def statuses(self, now: float) -> list[SourceStatus]:
+        return [self._listing.status(now), *(device.source.status(now) for device in self._devices.values())]
+
+    def _follow(self, listed: dict[str, int]) -> None:
+        self._listed = listed
+        before, self._devices = self._devices, {}
+        for entry, inode in sorted(listed.items()):
+            name = as_text(entry)
+            if name in before and before[name].inode == inode:
+                self._devices[name] = before[name]
+            elif self._selection.wants(name):
+                reader = DeviceReader(self._sysfs, self._procfs.path, entry, self._options)
+                self._devices[name] = _Device(inode, reader, Source("device", name))
+        self.present = frozenset(self._devices)

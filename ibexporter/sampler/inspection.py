@@ -1,0 +1,151 @@
+"""Reads everything about one job. This runs on a worker, because a job's processes can make it hang."""
+
+import os
+import pwd
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import asdict, replace
+
+from ibexporter import config
+from ibexporter.analysis.observation import JobReading
+from ibexporter.inspector.client import Inspector, InspectorUnreachable
+from ibexporter.kernel.cgroups import MOST_PROCESSES, CgroupTree, Members
+from ibexporter.kernel.files import as_text
+from ibexporter.kernel.processes import Process, Runtime
+from ibexporter.kernel.procfs import read_status
+from ibexporter.records import Record
+from ibexporter.sampler.workers import STALE_SECONDS
+from ibexporter.schedulers.base import Hints, Job, Place
+
+# Ranks mostly have the same settings and libraries. A job with more variety than this keeps only the first.
+MOST_RUNTIMES = 64
+MOST_HOST_LISTS = 10
+LONGEST_LABEL = 128
+# However many of one user's jobs are stuck, they tie up only this many threads.
+MOST_READS_PER_USER = 4
+
+
+class Inspected(Record, frozen=True):
+    # None if no process is left in the job. While its ID is not known, the reading's is empty.
+    reading: JobReading | None
+    postponed: bool = False
+
+
+class Inspection:
+    def __init__(self, tree: CgroupTree, place: Place, inspector: Inspector, exempt: config.Exempt) -> None:
+        self._tree = tree
+        self._place = place
+        self._inspector = inspector
+        self._exempt = exempt
+        self._lock = threading.Lock()
+        self._under_way: dict[int, tuple[int, float]] = {}  # by thread: for which user, and since when
+
+    def read(self, job: Job, before: JobReading) -> Inspected:
+        scheduler = job.scheduler
+        if job.cgroups:
+            members = self._tree.members(job.cgroups, scheduler.supervisor_cgroup)
+        else:
+            members = Members(job.pids[:MOST_PROCESSES])
+        if not members.pids and not members.supervisors:
+            return Inspected(None)
+        before = replace(before, id=before.id or scheduler.resolve_id(job.name, members, self._place))
+        statuses = (read_status(self._place.procfs, pid) for pid in members.pids[:8])
+        uid = before.uid or next((status.uid for status in statuses if status and status.uid), 0)
+        now = time.monotonic()
+        with self._lock:
+            others = [began for user, began in self._under_way.values() if user == uid]
+            if len(others) >= MOST_READS_PER_USER:
+                is_stuck = now - max(others) > STALE_SECONDS
+                return Inspected(
+                    replace(before, obstacle="processes_stuck") if is_stuck else before, postponed=True
+                )
+            self._under_way[threading.get_ident()] = (uid, now)
+        try:
+            return Inspected(self._read_processes(job, members, before))
+        finally:
+            with self._lock:
+                del self._under_way[threading.get_ident()]
+
+    def _read_processes(self, job: Job, members: Members, before: JobReading) -> JobReading:
+        scheduler = job.scheduler
+        known = {process.pid: process for process in before.processes}
+        try:
+            fresh = self._inspector.read(
+                {pid: known[pid].version if pid in known else 0 for pid in members.pids}
+            )
+        except InspectorUnreachable:
+            return replace(before, cgroup_ids=members.cgroup_ids, obstacle="inspector_unreachable")
+        processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
+
+        uid = before.uid or next(
+            (p.uid for p in processes if p.uid), processes[0].uid if processes else before.uid
+        )
+        user = before.user if uid == before.uid else _user_name(uid)
+        hints = (
+            before.hints
+            if before.processes
+            else _merge(before.hints, scheduler.trusted_hints(job.name, self._place))
+        )
+        for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
+            hints = _merge(hints, scheduler.hints(runtime.environment))
+        unreadable = bool(processes) and not any(p.readable for p in processes if p.uid == uid)
+        hidden = bool(members.pids) and not fresh and before.uid is None
+        return replace(
+            before,
+            uid=uid,
+            user=user,
+            hints=hints,
+            processes=processes,
+            cgroup_ids=members.cgroup_ids,
+            exempt=self._is_exempt(before.id, uid, user),
+            obstacle="no_permission" if unreadable else "processes_hidden" if hidden else "",
+        )
+
+    def _is_exempt(self, job_id: str, uid: int | None, user: str) -> bool:
+        """Only by what the job cannot forge."""
+        exempt = self._exempt
+        if exempt.everything or job_id in exempt.jobs or not {user, str(uid)}.isdisjoint(exempt.users):
+            return True
+        try:
+            marker = os.lstat(f"{exempt.directory}/{job_id}") if exempt.directory and job_id else None
+        except OSError:
+            return False
+        return marker is not None and marker.st_uid in (0, os.getuid())
+
+
+def _with_runtimes(fresh: Sequence[Process], known: Mapping[int, Process]) -> tuple[Process, ...]:
+    """Fills in the runtimes that have not changed, and makes equal ones one object."""
+    distinct: list[Runtime] = []
+    processes = []
+    for process in fresh:
+        earlier = known.get(process.pid)
+        runtime = process.runtime or (
+            earlier.runtime if earlier and earlier.started == process.started else None
+        )
+        if runtime and runtime not in distinct and len(distinct) < MOST_RUNTIMES:
+            distinct.append(runtime)
+        processes.append(replace(process, runtime=next((r for r in distinct if r == runtime), None)))
+    return tuple(processes)
+
+
+def _merge(known: Hints, seen: Hints) -> Hints:
+    """Names keep their first value, so that labels stay put. Steps may cover fewer nodes than their job."""
+    texts = {
+        field: value or getattr(seen, field)[:LONGEST_LABEL]
+        for field, value in asdict(known).items()
+        if isinstance(value, str)
+    }
+    return Hints(
+        nodes=max(known.nodes or 0, seen.nodes or 0) or None,
+        host_lists=tuple(dict.fromkeys(known.host_lists + seen.host_lists))[:MOST_HOST_LISTS],
+        **texts,
+    )
+
+
+def _user_name(uid: int | None) -> str:
+    try:
+        return "" if uid is None else as_text(pwd.getpwuid(uid).pw_name)
+    except KeyError:
+        return str(uid)

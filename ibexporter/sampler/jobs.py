@@ -1,0 +1,143 @@
+"""Keeps the list of jobs, and decides when each is worth reading again."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.observation import JobReading, SourceStatus
+from ibexporter.kernel.sock_diag import Socket
+from ibexporter.sampler.inspection import Inspected, Inspection
+from ibexporter.sampler.workers import Source, Workers
+from ibexporter.schedulers.base import Job
+from ibexporter.schedulers.finder import Found
+
+# With no sign of change, reading all jobs takes about this share of one core, but none waits over a minute.
+ROUTINE_SHARE, LONGEST_PAUSE = 0.0005, 60
+# A sign of change is followed at once; one that keeps coming, within this share and about this many seconds.
+PROMPTED_SHARE, PROMPTED_PAUSE = 0.005, 5
+LONGEST_COST = 3
+CALM_SECONDS = 10
+# Where nothing announces that a device was opened, this few processes are simply read every time.
+FEW_PROCESSES = 32
+# A job whose ID cannot be learnt in this time goes by its cgroup's name.
+ID_PATIENCE = 3
+
+
+@dataclass
+class _Entry:
+    job: Job
+    reading: JobReading
+    first_seen: float
+    source: Source[Inspected] = field(default_factory=lambda: Source("processes"))
+    read_at: float = -math.inf
+    is_empty: bool = False
+    prompted: bool = False
+    prompts: int = 0  # in a row
+
+    def is_due(self, now: float, jobs: int) -> bool:
+        cost = min(self.source.duration, LONGEST_COST)
+        waited = now - self.read_at + 0.1
+        if self.prompted:
+            return waited >= min(
+                cost * min(5 << self.prompts, 1 / PROMPTED_SHARE), max(PROMPTED_PAUSE, 20 * cost)
+            )
+        # A young job is still starting its ranks.
+        young = max((now - self.first_seen) / 2, 20 * cost)
+        return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)
+
+
+class JobSampler:
+    def __init__(self, find: Callable[[float], Found], inspection: Inspection) -> None:
+        self._find = find
+        self._inspection = inspection
+        self._source: Source[Found] = Source("jobs")
+        self._entries: dict[tuple[str, str, int], _Entry] = {}
+        self._errors = 0
+        self.found: Found | None = None
+
+    @property
+    def may_have_jobs(self) -> bool:
+        return self.found is None or bool(self._entries)
+
+    def start(self, workers: Workers, now: float) -> None:
+        workers.start(self._source, partial(self._find, now), now)
+
+    def collect(self, now: float) -> None:
+        found = self._source.take()
+        if found is None or found == self.found:
+            return
+        before, self._entries = self._entries, {}
+        for job in found.jobs:
+            key = (job.scheduler.name, job.name, job.run)
+            blank = JobReading("", job.scheduler.name, job.run, predates=self.found is None)
+            entry = self._entries[key] = before.get(key) or _Entry(job, blank, now, prompted=True)
+            entry.prompted |= entry.job != job
+            entry.job = job
+        self.found = found
+
+    def prompt(self, users_changed: bool, announced: bool, sockets: Collection[Socket]) -> None:
+        """Marks the jobs that may have opened a device, or made one of these new sockets."""
+        entries = self._entries.values()
+        is_cheap = not announced and sum(len(entry.reading.processes) for entry in entries) <= FEW_PROCESSES
+        uids, cgroups = {s.uid for s in sockets}, {s.cgroup for s in sockets}
+        for entry in entries:
+            reading = entry.reading
+            if reading.cgroup_ids and not cgroups.isdisjoint(reading.cgroup_ids):
+                entry.prompted = True
+            elif sockets:
+                entry.prompted |= reading.uid is None or any(p.uid in uids for p in reading.processes)
+            entry.prompted |= users_changed
+            if is_cheap and entry.source.duration < 0.05:
+                entry.prompted, entry.prompts = True, 0
+
+    def start_inspections(self, workers: Workers, now: float) -> None:
+        for entry in self._entries.values():
+            self._take(entry)
+            if not entry.source.busy and entry.is_due(now, len(self._entries)):
+                in_a_row = entry.prompted and now - entry.read_at < CALM_SECONDS
+                entry.prompts = min(entry.prompts + 1, 8) if in_a_row else 0
+                entry.prompted, entry.read_at = False, now
+                workers.start(entry.source, partial(self._inspection.read, entry.job, entry.reading), now)
+
+    def readings(self, now: float) -> list[JobReading]:
+        readings = []
+        for entry in self._entries.values():
+            self._take(entry)
+            if not entry.reading.id and (entry.reading.predates or now - entry.first_seen >= ID_PATIENCE):
+                is_settled = not entry.source.busy or now - entry.first_seen >= ID_PATIENCE
+                entry.reading = replace(entry.reading, id=entry.job.name if is_settled else "")
+            if entry.source.is_stale(now) and entry.reading.obstacle != "processes_stuck":
+                entry.reading = replace(entry.reading, obstacle="processes_stuck")
+            if entry.reading.id and not entry.is_empty:
+                readings.append(entry.reading)
+        return readings
+
+    def statuses(self, now: float) -> list[SourceStatus]:
+        each = [entry.source.status(now) for entry in self._entries.values()]
+        obstacles = [entry.reading.obstacle for entry in self._entries.values() if entry.reading.obstacle]
+        error = next((status.error for status in each if status.error), obstacles[0] if obstacles else "")
+        processes = SourceStatus(
+            "processes",
+            success=not error,
+            stale=any(status.stale for status in each),
+            duration=sum(status.duration for status in each),
+            age=max((status.age for status in each), default=0),
+            errors=self._errors,
+            error=error,
+        )
+        return [self._source.status(now), processes]
+
+    def _take(self, entry: _Entry) -> None:
+        if not entry.source.busy:
+            self._errors += entry.source.errors
+            entry.source.errors = 0
+        if result := entry.source.take():
+            reading = result.reading
+            entry.prompted |= result.postponed
+            entry.is_empty = reading is None
+            if reading and reading != entry.reading:
+                self._errors += reading.obstacle == "inspector_unreachable"
+                entry.reading = replace(reading, id=entry.reading.id or reading.id)

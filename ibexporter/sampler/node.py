@@ -1,0 +1,130 @@
+"""Takes one sample of the whole node."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ibexporter.analysis.node import Analyzer
+from ibexporter.analysis.observation import Observation
+from ibexporter.analysis.snapshot import JobView, Snapshot
+from ibexporter.config import Config
+from ibexporter.inspector.client import Inspector
+from ibexporter.kernel.cgroups import CgroupTree
+from ibexporter.kernel.device import DeviceReading
+from ibexporter.kernel.mounts import Root
+from ibexporter.kernel.port import Options
+from ibexporter.sampler.devices import DeviceSampler
+from ibexporter.sampler.inspection import Inspection
+from ibexporter.sampler.jobs import JobSampler
+from ibexporter.sampler.names import NameSampler
+from ibexporter.sampler.own_process import OwnProcessReader
+from ibexporter.sampler.sockets import SocketSampler
+from ibexporter.sampler.workers import Workers
+from ibexporter.schedulers.base import Place
+from ibexporter.schedulers.finder import Found, JobFinder
+
+# How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
+PATIENCE, FIRST_PATIENCE = 0.4, 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    sysfs: Root
+    procfs: Root
+    collectors: Collection[str]
+    config: Config
+    inspector_socket: str = ""
+
+
+class NodeSampler:
+    def __init__(self, setup: Setup, find_jobs: Callable[[float], Found] | None = None) -> None:
+        config, sampling = setup.config, setup.config.sampling
+        options = Options(
+            setup.collectors,
+            sampling.counters_seconds,
+            max(sampling.quiet_counters_seconds, sampling.counters_seconds),
+            sampling.queue_pairs_per_second,
+        )
+        tree = CgroupTree(setup.sysfs)
+        inspector = Inspector(setup.procfs.path, setup.inspector_socket)
+        inspection = Inspection(
+            tree, Place(setup.procfs.path, config.jobs.pod_logs), inspector, config.exempt
+        )
+        if not find_jobs:
+            finder = JobFinder(tree, setup.procfs.path, config.jobs.cgroup_patterns)
+            find_jobs = finder.find if "jobs" in setup.collectors else lambda now: Found()
+        self._workers = Workers()
+        self._devices = DeviceSampler(setup.sysfs, setup.procfs, config.devices, options)
+        self._jobs = JobSampler(find_jobs, inspection)
+        self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
+        self._names = NameSampler()
+        self._own_process = OwnProcessReader()
+        self._analyzer = Analyzer(config.peers)
+        self._readings: list[DeviceReading] = []
+        self._patience: float = FIRST_PATIENCE
+
+    @property
+    def finished(self) -> list[JobView]:
+        return self._analyzer.finished
+
+    def sample_traffic(self, now: float, patience: float) -> None:
+        """Between samples: the byte counters alone, for finer peaks."""
+        self._readings += self._devices.collect()
+        self._devices.start_traffic(self._workers, now)
+        self._workers.wait(patience)
+
+    def sample(self, now: float) -> Snapshot:
+        workers, devices, jobs, sockets = self._workers, self._devices, self._jobs, self._sockets
+        wants = self._analyzer.wants
+        # Reads that outlasted the last sample come first.
+        readings, self._readings = self._readings + devices.collect(), []
+        jobs.collect(now)
+        devices.start(workers, now, wants, jobs.may_have_jobs)
+        jobs.start(workers, now)
+        sockets.start(workers, now, jobs.may_have_jobs)
+        self._names.start(workers, now, wants.names)
+        workers.wait(self._patience)
+        readings += devices.collect()
+        jobs.collect(now)
+        fresh = sockets.collect()
+        self._names.collect(now)
+
+        # What was just seen tells which jobs' processes are worth a look before it is attributed.
+        jobs.prompt(devices.users_changed, devices.announces_users, sockets.new_sockets)
+        devices.users_changed, sockets.new_sockets = False, []
+        jobs.start_inspections(workers, now)
+        workers.wait(self._patience)
+        self._patience = PATIENCE
+        job_readings = jobs.readings(now)
+        found = jobs.found or Found()
+        networks = {network: fresh.get(network) for network in sockets.follow(job_readings, now)}
+
+        sources = [
+            *devices.statuses(now),
+            *jobs.statuses(now),
+            *sockets.statuses(now),
+            self._names.status(now),
+        ]
+        return self._analyzer.update(
+            Observation(
+                time=now,
+                wall_time=time.time(),
+                devices=readings,
+                present=devices.present,
+                jobs=job_readings,
+                networks=networks,
+                own_network=sockets.own_network,
+                names=self._names.names,
+                sources=sources,
+                unrecognised=found.unrecognised,
+                jobs_over_limit=found.over_limit,
+                process=self._own_process.read(now),
+            )
+        )
+
+    def hurry(self) -> None:
+        """Has the next sample read the sockets, however many there are."""
+        self._sockets.hurry()
+
+    def close(self) -> None:
+        self._workers.close()
