@@ -1,0 +1,5 @@
+import sys
+
+from ibexporter.cli.main import main
+
+sys.exit(main())

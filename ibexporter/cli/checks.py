@@ -1,0 +1,207 @@
+"""The checks behind `doctor`."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from ibexporter.analysis import causes, health, profile
+from ibexporter.analysis.causes import node, openmpi
+from ibexporter.analysis.causes.case import Case
+from ibexporter.analysis.requests import check_requests
+from ibexporter.analysis.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
+from ibexporter.kernel.files import decode, read_text
+from ibexporter.kernel.processes import Runtime, parse_environment
+from ibexporter.queries import NodeReport
+from ibexporter.records import Record
+
+Status = Literal["ok", "warn", "fail"]
+
+DAT_FILES = ("/etc/dat.conf", "/etc/rdma/dat.conf")
+# No program is running yet, so the settings are judged as if it might use anything.
+ANY_STACK = (profile.OPEN_MPI, profile.INTEL_MPI, profile.MVAPICH, profile.NCCL)
+ANY_LIBRARY = tuple(
+    f"/{name}.so" for name in ["libucp", "libfabric", "libpsm2", "libdat2", "libnccl-net", "mca_btl_openib"]
+)
+FAILING_PROBLEMS = ("down", "no_subnet_manager")
+
+LANE_OBSTACLES = {
+    "no_permission": "Install the umad drop-in for ibexporter.service.",
+    "no_libibumad": "Install libibumad.",
+    "unanswered": "The port does not answer management datagrams; the fabric may protect them with a key.",
+}
+
+
+class Check(Record, frozen=True):
+    status: Status
+    topic: str
+    message: str
+    fix: str = ""
+    commands: tuple[str, ...] = ()
+
+
+def _from_finding(status: Status, topic: str, finding: Finding) -> Check:
+    return Check(
+        status,
+        topic,
+        finding.evidence.replace("The ranks have", "This shell has"),
+        finding.fix,
+        finding.commands,
+    )
+
+
+def ports(snapshot: Snapshot, watched: Sequence[PortState]) -> Iterator[Check]:
+    """`watched` are the daemon's ports: it knows their history."""
+    for source in snapshot.sources:
+        if source.device and source.device not in [device.name for device in snapshot.devices]:
+            yield Check("fail", "ports", f"{source.device} does not answer.", "See the kernel log.")
+    if not snapshot.ports:
+        yield Check(
+            "fail", "ports", "No RDMA adapter is visible.", "Load its driver; in a container, mount /sys."
+        )
+    elif not any(port.link.active for port in snapshot.ports):
+        yield Check("fail", "ports", "No port is active.", "Check the cables and the subnet manager.")
+    history = {port.id: port.problems for port in watched}
+    counters = {owner.id: owner.values for owner in snapshot.counters}
+    for port in snapshot.ports:
+        problems = dict.fromkeys(port.problems + history.get(port.id, ()))
+        for problem in problems:
+            yield Check(
+                "fail" if problem in FAILING_PROBLEMS else "warn",
+                "ports",
+                f"{port.id}: {health.PROBLEMS[problem]}",
+            )
+        if port.link.active:
+            speed = f" at {port.link.rate / 125e6:g} Gb/s" if port.link.rate else ""
+            manager = f", subnet manager at LID {port.info.manager_lid}" if port.info.manager_lid else ""
+            yield Check("ok", "ports", f"{port.id} is active{speed} ({port.info.link_layer}){manager}.")
+            yield from _roce_address(port)
+        elif not problems:
+            yield Check("ok", "ports", f"{port.id} is not in use.")
+        errors = [
+            f"{c.name} {value:.0f}"
+            for c, value in counters.get(port.id, {}).items()
+            if value and c.quantity.is_error
+        ]
+        if errors:
+            yield Check(
+                "warn",
+                "errors",
+                f"{port.id} has counted {', '.join(errors)}.",
+                "If they keep rising, reseat the cable.",
+            )
+        if port.saturated:
+            message = f"{port.id}: {', '.join(port.saturated)} can count no higher."
+            yield Check("warn", "errors", message, "Clear them with perfquery -R.")
+
+
+def _roce_address(port: PortState) -> Iterator[Check]:
+    if port.info.link_layer == "Ethernet" and not port.device.is_iwarp and not port.info.has_ip_gid:
+        fix = "Give its interface an IP address; in a pod, attach the secondary network."
+        yield Check("warn", "gids", f"{port.id} has no RoCE GID with an IP address.", fix)
+
+
+def device_files(snapshot: Snapshot) -> Iterator[Check]:
+    for device in snapshot.devices:
+        paths = [f"/dev/infiniband/{name}" for name in device.files if name.startswith("uverbs")]
+        if not paths:
+            yield Check("fail", "devices", f"{device.name} has no verbs device.", node.no_device_files.fix)
+        elif not os.path.exists(paths[0]):
+            yield Check(
+                "fail", "devices", f"{paths[0]} ({device.name}) is missing.", node.no_device_in_container.fix
+            )
+        elif not os.access(paths[0], os.R_OK | os.W_OK):
+            yield Check(
+                "fail",
+                "devices",
+                f"{paths[0]} ({device.name}) may not be opened.",
+                node.device_not_accessible.fix,
+            )
+        else:
+            yield Check("ok", "devices", f"{paths[0]} ({device.name}) can be opened.")
+
+
+def providers(snapshot: Snapshot) -> Iterator[Check]:
+    """Asks libibverbs itself, as a job would."""
+    try:
+        verbs = ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        yield Check(
+            "fail", "providers", "libibverbs is not installed.", "Install rdma-core with its providers."
+        )
+        return
+    verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+    verbs.ibv_get_device_name.restype = ctypes.c_char_p
+    count = ctypes.c_int()
+    listed = verbs.ibv_get_device_list(ctypes.byref(count))
+    usable = {decode(verbs.ibv_get_device_name(ctypes.c_void_p(listed[n]))) for n in range(count.value)}
+    if missing := [device.name for device in snapshot.devices if device.name not in usable]:
+        yield Check(
+            "fail", "providers", f"libibverbs cannot use {', '.join(missing)}.", node.no_verbs_provider.fix
+        )
+    else:
+        yield Check("ok", "providers", "libibverbs has a provider for every adapter.")
+
+
+def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterator[Check]:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    settings = parse_environment(b"\0".join(name + b"=" + value for name, value in variables.items()))
+    case = Case(ANY_STACK, Runtime(settings, ANY_LIBRARY), snapshot.ports, holds_device=True)
+    if 0 <= limit < node.LOW_MEMLOCK:
+        message = f"Only {limit >> 10} KiB of memory may be locked."
+        yield Check("fail", "memlock", message, node.low_memlock.fix, tuple(node.low_memlock.commands(case)))
+    else:
+        yield Check("ok", "memlock", "Enough memory may be locked.")
+    findings = [finding for finding in causes.foresee(case) if finding.code != node.no_active_port.code]
+    findings += check_requests(case)[1]
+    for finding in findings:
+        is_advice = finding.code in (openmpi.openmpi_prefers_tcp.code, "variable_ignored")
+        yield _from_finding("warn" if is_advice else "fail", "settings", finding)
+    if not findings:
+        yield Check("ok", "settings", "Nothing in this environment forces TCP.")
+
+
+def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check]:
+    """DAPL takes the first entry that opens, or the one that I_MPI_DAPL_PROVIDER names."""
+    path = variables.get("DAT_OVERRIDE") or next(filter(os.path.exists, DAT_FILES), "")
+    active = [port for port in snapshot.ports if port.link.active]
+    usable = {tuple(port.id) for port in active} | {
+        (netdev, "0") for port in active for netdev in port.info.netdevs
+    }
+    entries = {}
+    for line in read_text(path, limit=1 << 20).splitlines() if path else ():
+        with contextlib.suppress(ValueError):
+            fields = shlex.split(line, comments=True)
+            if len(fields) >= 7:
+                entries[fields[0]] = tuple(fields[6].split())
+    unusable = [name for name, port in entries.items() if port not in usable]
+    if unusable:
+        is_fatal = len(unusable) == len(entries) or variables.get("I_MPI_DAPL_PROVIDER") in unusable
+        shown = ", ".join(unusable[:6]) + (f" and {len(unusable) - 6} more" if len(unusable) > 6 else "")
+        fix = "Remove them, or set I_MPI_DAPL_PROVIDER to an entry whose port is active."
+        yield Check(
+            "fail" if is_fatal else "warn", "dat.conf", f"{path} names absent or down ports in {shown}.", fix
+        )
+    elif entries:
+        yield Check("ok", "dat.conf", f"Every entry of {path} names an active port.")
+
+
+def exporter(report: NodeReport | None) -> Iterator[Check]:
+    """What the daemon cannot see. None of it keeps a job off RDMA."""
+    if not report:
+        yield Check("warn", "exporter", "No daemon is running here.", "systemctl enable --now ibexporter")
+        return
+    blind = [
+        *(Check("warn", "exporter", f"It cannot read {s.device or s.name}: {s.error}.") for s in report.sources
+          if not s.success and s.error not in UNKNOWN_REASONS),
+        *(Check("warn", "exporter", f"It cannot judge a job: {reason}.", UNKNOWN_REASONS[reason])
+          for reason in report.unknown_reasons),
+        *(Check("warn", "exporter", f"It recognises no {name} job, though some run.", "Set jobs.cgroup_patterns.")
+          for name in report.unrecognised),
+        *(Check("warn", "exporter", f"It has no lanes for {port.id}.", LANE_OBSTACLES[port.lanes_status])
+          for port in report.ports if port.lanes_status in LANE_OBSTACLES),
+    ]  # fmt: skip
+    yield from blind or [Check("ok", "exporter", "The daemon is running, and can read all it needs.")]

@@ -1,0 +1,49 @@
+"""`ibexporter doctor`"""
+
+import os
+import sys
+import time
+from argparse import Namespace
+
+from ibexporter.cli import checks, client
+from ibexporter.cli.setup import build_setup, start_logging
+from ibexporter.cli.terminal import Terminal, labelled, text
+from ibexporter.queries import Question
+from ibexporter.sampler.node import NodeSampler
+
+STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
+LABEL_WIDTH = 16
+
+
+def main(options: Namespace) -> int:
+    start_logging("debug" if options.log_level == "debug" else "error")
+    # What counts is what this process sees: in a container, that is less than the daemon does.
+    setup = build_setup(options, without={"hardware", "mad", "ethtool", "jobs", "tcp"})
+    snapshot = NodeSampler(setup).sample(time.monotonic())
+    answer = client.ask_daemon(Question("node"), options)
+    daemon = answer.node if answer else None
+    found = list(checks.ports(snapshot, daemon.ports if daemon else ()))
+    if setup.sysfs.live and snapshot.devices:
+        found += [*checks.device_files(snapshot), *checks.providers(snapshot)]
+    found += [
+        *checks.environment(snapshot, os.environb),
+        *checks.dat_conf(snapshot, os.environ),
+        *checks.exporter(daemon),
+    ]
+
+    is_ready = all(check.status != "fail" for check in found)
+    terminal = Terminal(sys.stdout)
+    if options.json:
+        terminal.show_json({"ready": is_ready, "checks": found})
+    else:
+        for check in found:
+            label = text(f"{check.status:<5}", STYLES[check.status]).append(check.topic, "not bold default")
+            terminal.show(labelled(LABEL_WIDTH, (label, text(f"{check.message} {check.fix}".strip()))))
+            terminal.show_commands(check.commands, LABEL_WIDTH + 2)
+        terminal.show(
+            "",
+            text(
+                "Ready for RDMA." if is_ready else "Not ready for RDMA.", STYLES["ok" if is_ready else "fail"]
+            ),
+        )
+    return 0 if is_ready else 1

@@ -1,0 +1,46 @@
+"""Turns the options that commands share into what the sampler needs."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Collection
+
+from ibexporter.cli.main import COLLECTORS
+from ibexporter.config import Config
+from ibexporter.errors import UsageError
+from ibexporter.kernel.mounts import Root
+from ibexporter.printable import printable
+from ibexporter.sampler.node import Setup
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def start_logging(level: str) -> None:
+    handler = logging.StreamHandler()
+    # The journal adds its own time.
+    time = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    handler.setFormatter(_Formatter(f"{time}%(levelname)s %(message)s"))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+
+
+def load_config(options: Namespace) -> Config:
+    if not options.config_file:
+        return Config()
+    from ibexporter import yaml_file
+
+    return yaml_file.load(options.config_file, Config)
+
+
+def build_setup(options: Namespace, without: Collection[str] = ()) -> Setup:
+    config = load_config(options)
+    paths = {"--path.sysfs": options.sysfs, "--path.procfs": options.procfs}
+    if config.exempt.directory:
+        paths["exempt.directory"] = config.exempt.directory
+    for name, path in paths.items():
+        if not os.path.isdir(path):
+            raise UsageError(f"{name}: {path} is not a directory")
+    collectors = frozenset(name for name in COLLECTORS if getattr(options, name) and name not in without)
+    return Setup(Root(options.sysfs), Root(options.procfs), collectors, config, options.inspector)

@@ -1,0 +1,144 @@
+"""Encodes snapshots, redoing only what has changed since the last one.
+
+prometheus-client writes each family's headers and series names, escaping included. That text is kept as a
+template, so a new sample only has its numbers filled in. Each section is compressed on its own, and reused whole.
+"""
+
+import struct
+import zlib
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import exposition as text_format
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.openmetrics import exposition as open_format
+
+from ibexporter.analysis.snapshot import Snapshot
+from ibexporter.metrics import views
+from ibexporter.metrics.families import Family, Rows
+
+GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    content_type: str
+    generate: Callable[[Any], bytes]
+    ending: bytes
+
+
+TEXT = Format("text/plain; version=0.0.4; charset=utf-8", text_format.generate_latest, b"")
+OPENMETRICS = Format(open_format.CONTENT_TYPE_LATEST, open_format.generate_latest, b"# EOF\n")
+
+
+def choose_format(accept: str) -> Format:
+    return OPENMETRICS if "openmetrics" in text_format.choose_encoder(accept)[1] else TEXT
+
+
+@dataclass
+class _OneFamily:
+    metric: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.metric]
+
+
+class _FamilyText:
+    def __init__(self, family: Family, form: Format) -> None:
+        self._family = family
+        self._form = form
+        self._lines: dict[tuple[str, ...], str] = {}
+        self._labels: tuple[tuple[str, ...], ...] = ()
+        self._template = ""
+        self._rows: Rows = ()
+        self._text = b""
+
+    def render(self, rows: Rows) -> bytes:
+        if rows != self._rows:
+            labels, values = zip(*rows, strict=True)
+            if labels != self._labels:
+                self._make_template(labels)
+            self._rows, self._text = rows, (self._template % values).encode()
+        return self._text
+
+    def _make_template(self, labels: tuple[tuple[str, ...], ...]) -> None:
+        family = self._family
+        new = [values for values in labels if values not in self._lines]
+        metric = (CounterMetricFamily if family.is_counter else GaugeMetricFamily)(family.name, family.help)
+        for values in new:
+            # To Prometheus an empty label is no label.
+            metric.add_sample(family.name, {k: v for k, v in zip(family.labels, values, strict=True) if v}, 0)
+        text = self._form.generate(_OneFamily(metric)).removesuffix(self._form.ending).decode()
+        help_line, type_line, *lines, _ = text.replace("%", "%%").split("\n")
+        known = self._lines | {
+            values: f"{line.rpartition(' ')[0]} %r\n" for values, line in zip(new, lines, strict=True)
+        }
+        self._labels, self._lines = labels, {values: known[values] for values in labels}
+        self._template = "".join((f"{help_line}\n{type_line}\n", *self._lines.values()))
+
+
+class _Section:
+    """The families that one view makes of some parts of the snapshot."""
+
+    def __init__(
+        self, view: Callable[..., views.Series], parts: Callable[[Snapshot], tuple[object, ...]], form: Format
+    ) -> None:
+        self._view = view
+        self._parts_of = parts
+        self._form = form
+        self._parts: object = None
+        self._families: dict[Family, _FamilyText] = {}
+        self._deflated: bytes | None = None
+        self.text = b""
+
+    def update(self, snapshot: Snapshot) -> None:
+        parts = self._parts_of(snapshot)
+        if parts != self._parts:
+            series = {family: rows for family, rows in self._view(*parts).items() if rows}
+            self._families = {
+                family: self._families.get(family) or _FamilyText(family, self._form) for family in series
+            }
+            text = b"".join([self._families[family].render(rows) for family, rows in series.items()])
+            if text != self.text:
+                self.text, self._deflated = text, None
+        self._parts = parts
+
+    def deflated(self) -> bytes:
+        if self._deflated is None:
+            self._deflated = _deflate(self.text, zlib.Z_SYNC_FLUSH)
+        return self._deflated
+
+
+def _deflate(data: bytes, flush: int) -> bytes:
+    """Raw deflate blocks. Flushed to a byte boundary, they can follow one another in one gzip stream."""
+    # Series repeat their neighbours, so a small window does as well, and is much quicker to set up.
+    compressor = zlib.compressobj(1, zlib.DEFLATED, -12, 5)
+    return compressor.compress(data) + compressor.flush(flush)
+
+
+class Encoder:
+    """For one format."""
+
+    def __init__(self, form: Format, job_labels: Collection[str]) -> None:
+        self._ending = form.ending
+        self._last_block = _deflate(form.ending, zlib.Z_FINISH)
+        self._sections = [
+            _Section(views.inventory, lambda s: (s.devices, s.lost_devices, s.ports, s.simulated), form),
+            _Section(views.slow_counters, lambda s: (s.counters,), form),
+            _Section(views.traffic, lambda s: (s.traffic,), form),
+            _Section(views.job_states, lambda s: ([job.state for job in s.jobs], job_labels), form),
+            _Section(views.job_traffic, lambda s: (s.jobs,), form),
+            _Section(views.exporter, lambda s: (s,), form),
+        ]
+
+    def encode(self, snapshot: Snapshot, compress: bool) -> bytes:
+        for section in self._sections:
+            section.update(snapshot)
+        text = b"".join([*(section.text for section in self._sections), self._ending])
+        if not compress:
+            return text
+        trailer = struct.pack("<II", zlib.crc32(text), len(text) & 0xFFFFFFFF)
+        return b"".join(
+            [GZIP_HEADER, *(section.deflated() for section in self._sections), self._last_block, trailer]
+        )

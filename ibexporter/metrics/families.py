@@ -1,0 +1,105 @@
+"""Every metric family that is not a kernel counter. The manual's list is generated from here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ibexporter.kernel.counters import DEVICE_GAUGE, DEVICE_OTHER, QUANTITIES, Quantity
+from ibexporter.records import DIRECTIONS
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    labels: tuple[str, ...]
+    help: str
+
+    @property
+    def is_counter(self) -> bool:
+        return self.name.endswith("_total")
+
+
+# A family's series: their label values, in the family's order, and their values.
+Rows = Sequence[tuple[tuple[str, ...], float]]
+
+ALL: list[Family] = []
+
+
+def _family(name: str, labels: str, help_text: str) -> Family:
+    ALL.append(Family(name, tuple(labels.split()), help_text))
+    return ALL[-1]
+
+
+def _pair(name: str, labels: str, help_text: str) -> tuple[Family, Family]:
+    sent, received = (_family(name.format(word), labels, help_text.format(word)) for word in DIRECTIONS)
+    return sent, received
+
+
+def _of_quantity(quantity: Quantity) -> Family:
+    owner = "device" if quantity in (DEVICE_OTHER, DEVICE_GAUGE) else "device port"
+    return _family(quantity.metric, f"{owner} {quantity.label}", quantity.help)
+
+
+# fmt: off
+DEVICES = _family("ib_devices", "", "RDMA devices on the node. 0 if it has no adapter.")
+DEVICE_LOST = _family("ib_device_lost", "device", "1 for an adapter that was here and has gone.")
+INFO = _family("ib_info", "device board_id firmware_version hca_type", "A device's identity.")
+PORT_INFO = _family("ib_port_info", "device port driver link_layer netdev pci_address numa_node guid lid",
+                    "A port's identity, to join on.")
+STATE = _family("ib_state_id", "device port", "1 down, 2 init, 3 armed, 4 active, 5 active defer.")
+PHYSICAL_STATE = _family("ib_physical_state_id", "device port",
+                         "1 sleep, 2 polling, 3 disabled, 4 training, 5 link up, 6 error recovery, 7 test.")
+RATE = _family("ib_rate_bytes_per_second", "device port", "The link's rate in each direction.")
+PCIE_RATE = _family("ib_pcie_rate_bytes_per_second", "device", "What the adapter's PCIe link can carry.")
+PROBLEM = _family("ib_port_problem", "device port problem", "1 for each thing that is wrong with the link.")
+SATURATED = _family("ib_port_saturated", "device port counter", "1 while a counter is stuck at its ceiling.")
+FEATURE = _family("ib_port_feature", "device port feature status",
+                  "Whether the port's bytes and lanes are available, or else why not.")
+PKEY = _family("ib_port_pkey_info", "device port pkey membership", "A partition that the port belongs to.")
+SL_TO_VL = _family("ib_sl_vl_info", "device port sl vl", "The virtual lane that a service level maps to.")
+
+PEAK = _pair("ib_port_{}_peak_bytes_per_second", "device port", "The highest rate {} in the last 75 seconds.")
+BANDS = _pair("ib_port_{}_utilisation_seconds_total", "device port band",
+              "Time for which the bytes {} were in this percentage band of the link's rate.")
+UNATTRIBUTED = _pair("ib_unattributed_{}_bytes_total", "device port reason", "Bytes {} that are no job's.")
+PENDING = _pair("ib_pending_{}_bytes", "device port",
+                "Bytes {} on a shared port that wait, for seconds, for evidence of their owner.")
+
+OF_QUANTITY = {quantity: _of_quantity(quantity) for quantity in QUANTITIES}
+
+JOB_INFO = _family("ib_job_info", "job_id scheduler partition array_id user account name",
+                   "1 for each job on the node. The last three labels are opt-in.")
+JOB_SEEN = _family("ib_job_first_seen_timestamp_seconds", "job_id",
+                   "When the job's counters started from zero. It stays as long as they do.")
+JOB_NODES = _family("ib_job_nodes", "job_id", "How many nodes the job says it has.")
+JOB_PORT = _family("ib_job_port_info", "job_id device port", "1 where the job holds the port.")
+JOB_TRANSPORT = _family("ib_job_transport", "job_id verdict", "1 for the job's current verdict.")
+JOB_UNKNOWN = _family("ib_job_unknown_reason", "job_id reason", "1 for what makes the verdict unknown.")
+JOB_CAUSE = _family("ib_job_fallback_cause", "job_id cause", "1 for each cause found.")
+JOB_MAIN_CAUSE = _family("ib_job_main_cause", "job_id cause actor",
+                         "The cause to fix first, and who can. Where nodes differ, the lowest value is the job's.")
+JOB_REQUESTED = _family("ib_job_requested_info", "job_id setting requested vl",
+                        "The partition key, service level or traffic class that the job asked for.")
+JOB_REQUEST_FAULT = _family("ib_job_request_fault", "job_id fault", "1 for each fault in what the job asked for.")
+JOB_QUIET = _family("ib_job_quiet_seconds", "job_id", "Time since the job's last traffic to its other nodes.")
+JOB_RDMA = _pair("ib_job_rdma_{}_bytes_total", "job_id device port attribution", "Port bytes {} for the job.")
+JOB_LANES = _pair("ib_job_vl_{}_bytes_total", "job_id device port vl",
+                  "Bytes {} on a virtual lane while the job had the port to itself.")
+JOB_TCP = _pair("ib_job_tcp_{}_bytes_total", "job_id peer interface",
+                "Payload {} by the job's TCP sockets, to and from other hosts.")
+
+BUILD = _family("ibexporter_build_info", "version python_version", "The exporter's version.")
+SIMULATED = _family("ibexporter_simulated", "", "1 if the data is made up, as under `ibexporter demo`.")
+SAMPLED = _family("ibexporter_sample_timestamp_seconds", "", "When the data being served was sampled.")
+SOURCE_SUCCESS = _family("ibexporter_source_success", "source device", "Whether the source's last read worked.")
+SOURCE_STALE = _family("ibexporter_source_stale", "source device", "1 while a read has hung for over 10 seconds.")
+SOURCE_DURATION = _family("ibexporter_source_duration_seconds", "source device", "How long its last read took.")
+SOURCE_AGE = _family("ibexporter_source_sample_age_seconds", "source device",
+                     "The age of the source's data when the sample was taken.")
+SOURCE_ERRORS = _family("ibexporter_source_errors_total", "source device", "Reads that failed or lost data.")
+UNRECOGNISED = _family("ibexporter_unrecognised_processes", "scheduler",
+                       "Processes that a scheduler is running while none of its jobs is recognised.")
+OVER_LIMIT = _family("ibexporter_jobs_over_limit", "", "Jobs left out because the node has more than 1024.")
+CPU = _family("process_cpu_seconds_total", "", "The daemon's CPU time.")
+MEMORY = _family("process_resident_memory_bytes", "", "The daemon's resident memory.")
+STARTED = _family("process_start_time_seconds", "", "When the daemon started.")
+# fmt: on

@@ -1,0 +1,157 @@
+"""Turns each part of a snapshot into series."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from ibexporter import __version__
+from ibexporter.analysis.bursts import BANDS
+from ibexporter.analysis.causes import PRECEDENCE
+from ibexporter.analysis.requests import FULL_MEMBER, PARTITION
+from ibexporter.analysis.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
+from ibexporter.kernel import counters
+from ibexporter.kernel.identity import Device
+from ibexporter.metrics import families as f
+from ibexporter.metrics.families import Family, Rows
+from ibexporter.printable import printable
+from ibexporter.records import RX, TX
+
+Series = Mapping[Family, Rows]
+
+
+def _table() -> defaultdict[Family, list[tuple[tuple[str, ...], float]]]:
+    return defaultdict(list)
+
+
+def inventory(
+    devices: Sequence[Device], lost: Sequence[str], ports: Sequence[PortState], simulated: bool
+) -> Series:
+    rows = _table()
+    rows[f.BUILD].append(((__version__, platform.python_version()), 1))
+    rows[f.SIMULATED].append(((), int(simulated)))
+    rows[f.DEVICES].append(((), len(devices)))
+    rows[f.DEVICE_LOST] += [((name,), 1) for name in lost]
+    for device in devices:
+        rows[f.INFO].append(((device.name, device.board_id, device.firmware_version, device.hca_type), 1))
+        if device.pcie:
+            rows[f.PCIE_RATE].append(((device.name,), round(device.pcie.bytes_per_second)))
+    for port in ports:
+        device, info, link = port.device, port.info, port.link
+        place = (device.pci_address, device.numa_node, info.guid or device.guid, str(info.lid or ""))
+        rows[f.PORT_INFO].append(
+            ((*port.id, device.driver, info.link_layer, "".join(info.netdevs[:1]), *place), 1)
+        )
+        for family, value in (
+            (f.STATE, link.state),
+            (f.PHYSICAL_STATE, link.physical_state),
+            (f.RATE, link.rate),
+        ):
+            if value is not None:
+                rows[family].append((port.id, value))
+        rows[f.PROBLEM] += [((*port.id, problem), 1) for problem in port.problems]
+        rows[f.SATURATED] += [((*port.id, name), 1) for name in port.saturated]
+        rows[f.FEATURE] += [
+            ((*port.id, "bytes", port.bytes_status), 1),
+            ((*port.id, "lanes", port.lanes_status), 1),
+        ]
+        for key in sorted({key for key in port.tables.pkeys if key & PARTITION}):
+            rows[f.PKEY].append(((*port.id, f"0x{key:04x}", "full" if key & FULL_MEMBER else "limited"), 1))
+        rows[f.SL_TO_VL] += [
+            ((*port.id, str(level), str(lane)), 1) for level, lane in enumerate(port.tables.sl_to_vl)
+        ]
+    return rows
+
+
+def slow_counters(owners: Sequence[CounterValues]) -> Series:
+    rows = _table()
+    for owner in owners:
+        labels = tuple(owner.id) if owner.id.number else (owner.id.device,)
+        for counter, value in owner.values.items():
+            rows[f.OF_QUANTITY[counter.quantity]].append(
+                ((*labels, counter.index) if counter.index else labels, value)
+            )
+    return rows
+
+
+def traffic(ports: Sequence[PortTraffic]) -> Series:
+    rows: dict[Family, Rows] = {}
+    for d in (TX, RX):
+        counting = [(port, value) for port in ports if (value := port.bytes[d]) is not None]
+        rows[f.OF_QUANTITY[counters.BYTES[d]]] = [(port.id, value) for port, value in counting]
+        rows[f.PEAK[d]] = [(port.id, round(port.peaks[d])) for port, _ in counting if port.peaks]
+        rows[f.BANDS[d]] = [
+            ((*port.id, band), round(seconds, 2))
+            for port, _ in counting
+            for band, seconds in zip(BANDS, port.band_seconds[d], strict=False)
+        ]
+        rows[f.UNATTRIBUTED[d]] = [
+            ((*port.id, reason), amount[d])
+            for port, _ in counting
+            for reason, amount in port.unattributed.items()
+        ]
+        rows[f.PENDING[d]] = [(port.id, port.pending[d]) for port, _ in counting if port.pending[d]]
+    return rows
+
+
+def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Series:
+    rows = _table()
+    for job in jobs:
+        rows[f.JOB_SEEN].append(((job.id,), job.first_seen))
+        if job.ended:
+            continue
+        private = {"user": job.user, "account": job.hints.account, "name": job.hints.name}
+        described = (
+            job.hints.partition,
+            job.hints.array_id,
+            *(v if k in shown_labels else "" for k, v in private.items()),
+        )
+        # Control characters are valid in a label, but would reach the terminal of whoever runs curl.
+        rows[f.JOB_INFO].append(((job.id, job.scheduler, *map(printable, described)), 1))
+        rows[f.JOB_TRANSPORT].append(((job.id, job.verdict.value), 1))
+        rows[f.JOB_NODES] += [((job.id,), job.hints.nodes)] if job.hints.nodes else []
+        rows[f.JOB_UNKNOWN] += [((job.id, job.unknown_reason), 1)] if job.unknown_reason else []
+        rows[f.JOB_PORT] += [((job.id, *port), 1) for port in job.ports]
+        rows[f.JOB_CAUSE] += [((job.id, cause.code), 1) for cause in job.causes]
+        rows[f.JOB_MAIN_CAUSE] += [
+            ((job.id, cause.code, cause.actor), PRECEDENCE[cause.code]) for cause in job.causes[:1]
+        ]
+        requests = dict.fromkeys((job.id, r.setting, r.value, r.lane) for r in job.requested)
+        rows[f.JOB_REQUESTED] += [(labels, 1) for labels in requests]
+        rows[f.JOB_REQUEST_FAULT] += [
+            ((job.id, code), 1) for code in sorted({fault.code for fault in job.request_faults})
+        ]
+    return rows
+
+
+def job_traffic(jobs: Sequence[JobView]) -> Series:
+    rows: dict[Family, Rows] = {}
+    rows[f.JOB_QUIET] = [
+        ((job.state.id,), int(job.quiet_seconds))
+        for job in jobs
+        if job.quiet_seconds is not None and not job.state.ended
+    ]
+    for d in (TX, RX):
+        rows[f.JOB_RDMA[d]] = [
+            ((j.state.id, *r.port, r.attribution), r.bytes[d]) for j in jobs for r in j.rdma
+        ]
+        rows[f.JOB_LANES[d]] = [((j.state.id, *r.port, r.lane), r.bytes[d]) for j in jobs for r in j.lanes]
+        rows[f.JOB_TCP[d]] = [((j.state.id, r.peer, r.interface), r.bytes[d]) for j in jobs for r in j.tcp]
+    return rows
+
+
+def exporter(snapshot: Snapshot) -> Series:
+    sources = [((source.name, source.device), source) for source in snapshot.sources]
+    process = snapshot.process
+    return {
+        f.SAMPLED: [((), round(snapshot.wall_time, 3))],
+        f.SOURCE_SUCCESS: [(labels, int(source.success)) for labels, source in sources],
+        f.SOURCE_STALE: [(labels, int(source.stale)) for labels, source in sources],
+        f.SOURCE_DURATION: [(labels, round(source.duration, 4)) for labels, source in sources],
+        f.SOURCE_AGE: [(labels, round(source.age)) for labels, source in sources],
+        f.SOURCE_ERRORS: [(labels, source.errors) for labels, source in sources],
+        f.UNRECOGNISED: [((name,), count) for name, count in snapshot.unrecognised.items()],
+        f.OVER_LIMIT: [((), snapshot.jobs_over_limit)],
+        f.CPU: [((), round(process.cpu_seconds, 3))],
+        f.MEMORY: [((), process.resident_bytes)],
+        f.STARTED: [((), round(process.started, 3))],
+    }
