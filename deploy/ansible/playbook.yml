@@ -1,0 +1,6 @@
+---
+- name: Install ibexporter
+  hosts: all
+  become: true
+  roles:
+    - ibexporter

@@ -1,0 +1,10 @@
+---
+# The .deb or .rpm on the control machine, as `make deb` or `make rpm` builds it.
+ibexporter_package: ""
+# The contents of /etc/ibexporter/config.yml.
+ibexporter_config: {}
+# Further flags, such as --web.config.file=/etc/ibexporter/web.yml.
+ibexporter_options: []
+# Each of these grants more privilege: see docs/privileges.md.
+ibexporter_umad: false
+ibexporter_network_namespaces: false

@@ -1,0 +1,6 @@
+---
+galaxy_info:
+  author: The ibexporter maintainers
+  description: Installs and configures ibexporter
+  license: Apache-2.0
+  min_ansible_version: "2.14"

@@ -1,0 +1,65 @@
+---
+- name: Check that a package is named
+  ansible.builtin.assert:
+    that: ibexporter_package is search('[.](deb|rpm)$')
+    fail_msg: Set ibexporter_package to the .deb or .rpm file.
+    quiet: true
+
+- name: Copy the package
+  ansible.builtin.copy:
+    src: "{{ ibexporter_package }}"
+    dest: /var/cache/ibexporter/
+    mode: "0644"
+
+- name: Install the .deb
+  ansible.builtin.apt:
+    deb: /var/cache/ibexporter/{{ ibexporter_package | basename }}
+  when: ibexporter_package.endswith('.deb')
+
+- name: Install the .rpm
+  ansible.builtin.dnf:
+    name: /var/cache/ibexporter/{{ ibexporter_package | basename }}
+    disable_gpg_check: true
+  when: ibexporter_package.endswith('.rpm')
+
+- name: Write the configuration
+  ansible.builtin.copy:
+    content: "{{ ibexporter_config | to_nice_yaml }}"
+    dest: /etc/ibexporter/config.yml
+    mode: "0644"
+  notify: Restart ibexporter
+
+- name: Write the options
+  ansible.builtin.copy:
+    content: |
+      OPTIONS="{{ (['--config.file=/etc/ibexporter/config.yml'] + ibexporter_options) | join(' ') }}"
+    dest: /etc/default/ibexporter
+    mode: "0644"
+  notify: Restart ibexporter
+
+- name: Make the drop-in directories
+  ansible.builtin.file:
+    path: /etc/systemd/system/{{ item }}.service.d
+    state: directory
+    mode: "0755"
+  loop: [ibexporter, ibexporter-inspector]
+
+- name: Grant or withdraw the optional privileges
+  ansible.builtin.file:
+    src: "{{ ('/usr/share/ibexporter/' ~ item.path | basename) if item.wanted | bool else omit }}"
+    path: "{{ item.path }}"
+    state: "{{ 'link' if item.wanted | bool else 'absent' }}"
+  loop:
+    - path: /etc/udev/rules.d/90-ibexporter-umad.rules
+      wanted: "{{ ibexporter_umad }}"
+    - path: /etc/systemd/system/ibexporter.service.d/umad.conf
+      wanted: "{{ ibexporter_umad }}"
+    - path: /etc/systemd/system/ibexporter-inspector.service.d/network-namespaces.conf
+      wanted: "{{ ibexporter_network_namespaces }}"
+  notify: [Apply udev rules, Restart ibexporter]
+
+- name: Start it now and at boot
+  ansible.builtin.systemd:
+    name: ibexporter
+    state: started
+    enabled: true
