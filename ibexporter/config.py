@@ -36,7 +36,7 @@ class Sampling(Section, frozen=True):
     traffic_seconds: Annotated[float, Meta(ge=0.1, le=1)] = 1
     counters_seconds: Annotated[float, Meta(ge=1, le=3600)] = 15
     quiet_counters_seconds: Annotated[float, Meta(ge=1, le=3600)] = 60
-    queue_pairs_per_second: Annotated[int, Meta(ge=0, le=100_000)] = 100
+    queue_pairs_per_second: Annotated[int, Meta(ge=0, le=100_000)] = 200
 
 
 class Jobs(Section, frozen=True):

@@ -101,10 +101,8 @@ class PortLedger:
         self._held_is_all |= step.listing is not None
         self._holders = holders if any(self._held) else step.holders
 
-        waiting = self._sharing.waiting
-        if any(waiting.total):
-            is_over = not contested or not any(moved)
-            self._leave(SHARED, waiting.take_older(math.inf if is_over else step.time - HOLD_SECONDS))
+        is_over = not contested or (step.bytes is not None and not any(moved))
+        self._leave(SHARED, self._sharing.give_up(math.inf if is_over else step.time - HOLD_SECONDS))
 
         needs_proof = (step.proof_wanted or step.bytes is None) and not step.holders.isdisjoint(
             self._queue_pairs.owners

@@ -106,7 +106,7 @@ class Analyzer:
             self._ended[job_id] = self._unannounced[job_id] = job
         if changed or before:
             jobs = self._jobs.values()
-            self._job_of_pid = {p.pid: job.reading.id for job in jobs for p in job.reading.processes}
+            self._job_of_pid = {pid: job.reading.id for job in jobs for pid in job.reading.pids}
             self._by_inode = {i: (job.tcp, role) for job in jobs for i, role in job.profile.sockets.items()}
             self._by_cgroup = {cgroup: job.tcp for job in jobs for cgroup in job.reading.cgroup_ids}
         return list(before.values())

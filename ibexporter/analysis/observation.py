@@ -16,6 +16,7 @@ class JobReading(Record, frozen=True):
     uid: int | None = None
     user: str = ""
     hints: Hints = Hints()
+    pids: tuple[int, ...] = ()  # known even where the processes cannot be read
     processes: tuple[Process, ...] = ()
     cgroup_ids: frozenset[int] = frozenset()
     exempt: bool = False

@@ -48,7 +48,15 @@ class Sharing:
         self._paid: dict[Owner, Pair] = {}
         self._began = self._halved = 0.0
         self._contiguous = False
+        self._moved_at: dict[Owner, float] = {}
         self.waiting = Waiting()
+
+    def give_up(self, cutoff: float) -> Pair:
+        """Takes the bytes that have waited since before `cutoff`. Those left are not theirs who stopped by then."""
+        if not self._moved_at and not any(self.waiting.total):
+            return 0, 0
+        self._moved_at = {owner: at for owner, at in self._moved_at.items() if at >= cutoff}
+        return self.waiting.take_older(cutoff)
 
     def pause(self) -> None:
         """Some bytes were settled without it."""
@@ -70,10 +78,12 @@ class Sharing:
         self._evidence = self._evidence.joined(step, self._contiguous)
         self._contiguous = True
         self.waiting.put(now, step.bytes)
+        self._moved_at |= dict.fromkeys(step.queues.keys() | step.unmeasured, now)
         payments = {}
         # The smallest first: where the bytes do not quite cover everyone, the largest feels it least.
         for owner, share in sorted(split(self._evidence, packet).items(), key=lambda item: sum(item[1])):
-            paid = self._paid.get(owner, (0, 0))
-            payments[owner] = self.waiting.take(subtract(share, paid))
-            self._paid[owner] = add(paid, payments[owner])
+            if owner in self._moved_at:
+                paid = self._paid.get(owner, (0, 0))
+                payments[owner] = self.waiting.take(subtract(share, paid))
+                self._paid[owner] = add(paid, payments[owner])
         return payments

@@ -36,11 +36,13 @@ def load_config(options: Namespace) -> Config:
 
 def build_setup(options: Namespace, without: Collection[str] = ()) -> Setup:
     config = load_config(options)
-    paths = {"--path.sysfs": options.sysfs, "--path.procfs": options.procfs}
-    if config.exempt.directory:
-        paths["exempt.directory"] = config.exempt.directory
-    for name, path in paths.items():
+    for name, path in (("--path.sysfs", options.sysfs), ("--path.procfs", options.procfs)):
         if not os.path.isdir(path):
             raise UsageError(f"{name}: {path} is not a directory")
+    # A prolog may make it later, but not in a place that does not exist.
+    if config.exempt.directory and not os.path.isdir(os.path.dirname(config.exempt.directory.rstrip("/"))):
+        raise UsageError(
+            f"exempt.directory: {config.exempt.directory} is not an absolute path in an existing directory"
+        )
     collectors = frozenset(name for name in COLLECTORS if getattr(options, name) and name not in without)
     return Setup(Root(options.sysfs), Root(options.procfs), collectors, config, options.inspector)

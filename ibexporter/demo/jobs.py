@@ -56,7 +56,9 @@ class SimulatedJob:
             self.number, "python", 2000 + index, 0, True, NETWORK, (self.number,), devices, 1, runtime
         )
         hints = Hints(template.nodes, (f"gpu[01-{template.nodes:02}]",), template.name, "simulated", "gpu")
-        self.reading = JobReading(str(self.number), "slurm", 0, rank.uid, f"user{index}", hints, (rank,))
+        self.reading = JobReading(
+            str(self.number), "slurm", 0, rank.uid, f"user{index}", hints, (rank.pid,), (rank,)
+        )
 
     def pace(self, clock: float) -> float:
         """Jobs compute and communicate in turn."""

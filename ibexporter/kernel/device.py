@@ -1,7 +1,6 @@
 """Reads one device: its ports, who has it open and, within a budget, its queue pairs."""
 
 import math
-import time
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -27,6 +26,7 @@ BUDGET_SECONDS = 3
 class Request(Record, frozen=True):
     count_users: bool = False
     list_queue_pairs: bool = False
+    queue_pairs_per_second: float = 0  # this device's part of the budget
     refresh_tables: bool = False
 
 
@@ -68,13 +68,17 @@ class DeviceReader:
         self._domains: dict[int, int] = {}
         self._processes: dict[int, int] = {}
         self._listing_outdated = self._moved_since_listing = False
-        self._credit = options.queue_pairs_per_second
-        self._credited_at: float | None = None
+        self._rate = self._credit = 0.0
+        self._credited_at = self._wanted_at = -math.inf
 
     def describe_again(self) -> None:
         self._descriptions.expire()
 
+    def needs_budget(self, now: float) -> bool:
+        return now - self._wanted_at < BUDGET_SECONDS
+
     def read(self, now: float, request: Request) -> DeviceReading:
+        self._rate = request.queue_pairs_per_second
         if self._descriptions.due(now):
             self._describe(now)
         for port in self._ports:
@@ -99,17 +103,19 @@ class DeviceReader:
         ports = tuple(port.reading(port.read_packets(now)) for port in self._ports)
         queue_pairs = self._list_queue_pairs()
         return replace(
-            reading, ports=ports, queue_pairs=queue_pairs, listing_seconds=time.monotonic() - reading.time
+            reading,
+            ports=ports,
+            queue_pairs=queue_pairs,
+            listing_seconds=self._options.clock() - reading.time,
         )
 
     def read_traffic(self, now: float) -> DeviceReading:
         """The byte counters alone."""
-        read_at = time.monotonic()
+        read_at = self._options.clock()
         for port in self._ports:
             port.read_traffic(now)
             self._moved_since_listing |= port.moved or not port.counts_bytes
-        rate = self._options.queue_pairs_per_second
-        period = self._usage.resources.queue_pairs / rate if self._usage and rate else math.inf
+        period = self._usage.resources.queue_pairs / self._rate if self._usage and self._rate else math.inf
         ports = tuple(port.reading() for port in self._ports)
         return DeviceReading(read_at, self._device, ports, self._counters, self._usage, listing_period=period)
 
@@ -139,7 +145,7 @@ class DeviceReader:
             ]
             if "hardware" in self._options.collectors:
                 self._files = CounterFiles(
-                    polling.hardware_files(self._path, self._driver, True), self._sysfs.live
+                    polling.device_files(self._path, self._driver, lanes=False), self._sysfs.live
                 )
         for port in self._ports:
             port.describe(self._device)
@@ -160,11 +166,13 @@ class DeviceReader:
         self._listing_outdated = bool(threads or self._domains)
 
     def _afford(self, now: float, count: int, wanted: bool) -> bool:
-        rate = self._options.queue_pairs_per_second
-        earned = rate * (now - self._credited_at) if self._credited_at else 0
-        self._credit = min(self._credit + earned, max(count, rate * BUDGET_SECONDS))
+        """Credit is earned before it is spent, so the rate holds however many queue pairs there are."""
+        earned = self._rate * min(now - self._credited_at, BUDGET_SECONDS)
+        self._credit = min(self._credit + earned, max(count, self._rate * BUDGET_SECONDS))
         self._credited_at = now
-        if not wanted or not rate or self._credit < count:
+        if wanted:
+            self._wanted_at = now
+        if not wanted or not self._rate or self._credit < count:
             return False
         self._credit -= count
         return True

@@ -140,3 +140,9 @@ def hardware_files(owner_path: str, driver: Driver, of_device: bool = False) -> 
     # On mlx5, reading this one first fills the kernel's cache for the others.
     names.sort(key=lambda name: name != "rx_write_requests")
     return {driver.hardware_counter(name, of_device): f"{owner_path}/hw_counters/{name}" for name in names}
+
+
+def device_files(device_path: str, driver: Driver, lanes: bool) -> dict[Counter, str]:
+    """hfi1 keeps its one port's received lanes among the device's counters: either those, or the rest."""
+    files = hardware_files(device_path, driver, of_device=True)
+    return {counter: path for counter, path in files.items() if (counter.quantity.label == "vl") == lanes}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -74,7 +74,7 @@ class Options:
     collectors: Collection[str]
     counter_interval: float
     quiet_interval: float
-    queue_pairs_per_second: float
+    clock: Callable[[], float]
 
 
 class Timer:
@@ -123,8 +123,10 @@ class PortReader:
         ]
         self._traffic = polling.traffic_counters(path, driver, sysfs.live)
         self._byte_counters = [self._traffic.pop(quantity, None) for quantity in counters.BYTES]
-        self._standard = CounterFiles(self._standard_files(device), sysfs.live)
         hardware = polling.hardware_files(path, driver) if "hardware" in options.collectors else {}
+        lane_files = polling.device_files(device_path, driver, lanes=True) if hardware else {}
+        # Netlink can stand in for the second set, but not for the first.
+        self._standard = CounterFiles(self._standard_files(device) | lane_files, sysfs.live)
         self._hardware = CounterFiles(hardware, sysfs.live)
         self._hardware_counter = cache(driver.hardware_counter)
         self._has_lane_files = any(counter.quantity.label == "vl" for counter in hardware)

@@ -199,7 +199,7 @@ def _thread_names(path: str) -> tuple[str, ...]:
 
 
 def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict[str, bool] | None, bool]:
-    """The verbs files that a process sees, and whether its root is another than the node's.
+    """The verbs files that a process sees, and whether its view of the files is another than the node's.
 
     The job may own this tree, so no link in it is followed and no file in it is opened.
     """
@@ -222,7 +222,7 @@ def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict
                 files = [entry for entry in islice(entries, 1024) if re.fullmatch(r"uverbs\d+", entry.name)]
                 return {f.name: _may_open(f.stat(follow_symlinks=False), status) for f in files}, in_container
         except FileNotFoundError:
-            return {}, in_container
+            return {}, in_container or os.path.isdir(f"{node_root}/dev/infiniband")
         except OSError:
             return None, in_container
 

@@ -40,7 +40,7 @@ def _of_quantity(quantity: Quantity) -> Family:
 
 
 # fmt: off
-DEVICES = _family("ib_devices", "", "RDMA devices on the node. 0 if it has no adapter.")
+DEVICES = _family("ib_devices", "", "RDMA devices on the node, without their virtual functions. 0 if it has none.")
 DEVICE_LOST = _family("ib_device_lost", "device", "1 for an adapter that was here and has gone.")
 INFO = _family("ib_info", "device board_id firmware_version hca_type", "A device's identity.")
 PORT_INFO = _family("ib_port_info", "device port driver link_layer netdev pci_address numa_node guid lid",

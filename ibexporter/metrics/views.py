@@ -29,7 +29,7 @@ def inventory(
     rows = _table()
     rows[f.BUILD].append(((__version__, platform.python_version()), 1))
     rows[f.SIMULATED].append(((), int(simulated)))
-    rows[f.DEVICES].append(((), len(devices)))
+    rows[f.DEVICES].append(((), sum(not device.is_virtual_function for device in devices)))
     rows[f.DEVICE_LOST] += [((name,), 1) for name in lost]
     for device in devices:
         rows[f.INFO].append(((device.name, device.board_id, device.firmware_version, device.hca_type), 1))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from ibexporter import config
 from ibexporter.analysis.observation import SourceStatus, Wants
+from ibexporter.config import Config
 from ibexporter.kernel.device import DeviceReader, DeviceReading, Request, Usage
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.hotplug import Hotplug, list_devices
@@ -27,10 +27,11 @@ class _Device:
 
 
 class DeviceSampler:
-    def __init__(self, sysfs: Root, procfs: Root, selection: config.Devices, options: Options) -> None:
+    def __init__(self, sysfs: Root, procfs: Root, config: Config, options: Options) -> None:
         self._sysfs = sysfs
         self._procfs = procfs
-        self._selection = selection
+        self._selection = config.devices
+        self._budget = config.sampling.queue_pairs_per_second
         self._options = options
         self._hotplug = Hotplug(sysfs)
         self._listing: Source[dict[str, int]] = Source("devices")
@@ -55,8 +56,11 @@ class DeviceSampler:
             for device in self._devices.values():
                 device.reader.describe_again()
         refresh_tables = wants.tables and self._table_reads.due(now)
+        rate = self._budget / max(
+            1, sum(device.reader.needs_budget(now) for device in self._devices.values())
+        )
         for name, device in self._devices.items():
-            request = Request(has_jobs, name in wants.queue_pairs, refresh_tables)
+            request = Request(has_jobs, name in wants.queue_pairs, rate, refresh_tables)
             workers.start(device.source, partial(device.reader.read, now, request), now)
 
     def start_traffic(self, workers: Workers, now: float) -> None:

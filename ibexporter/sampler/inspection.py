@@ -50,7 +50,8 @@ class Inspection:
             members = Members(job.pids[:MOST_PROCESSES])
         if not members.pids and not members.supervisors:
             return Inspected(None)
-        before = replace(before, id=before.id or scheduler.resolve_id(job.name, members, self._place))
+        job_id = before.id or scheduler.resolve_id(job.name, members, self._place)
+        before = replace(before, id=job_id, pids=members.pids, cgroup_ids=members.cgroup_ids)
         statuses = (read_status(self._place.procfs, pid) for pid in members.pids[:8])
         uid = before.uid or next((status.uid for status in statuses if status and status.uid), 0)
         now = time.monotonic()
@@ -76,7 +77,7 @@ class Inspection:
                 {pid: known[pid].version if pid in known else 0 for pid in members.pids}
             )
         except InspectorUnreachable:
-            return replace(before, cgroup_ids=members.cgroup_ids, obstacle="inspector_unreachable")
+            return replace(before, obstacle="inspector_unreachable")
         processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
 
         uid = before.uid or next(
@@ -90,7 +91,8 @@ class Inspection:
         )
         for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
             hints = _merge(hints, scheduler.hints(runtime.environment))
-        unreadable = bool(processes) and not any(p.readable for p in processes if p.uid == uid)
+        owned = [process for process in processes if process.uid == uid]
+        unreadable = bool(owned) and not any(process.readable for process in owned)
         hidden = bool(members.pids) and not fresh and before.uid is None
         return replace(
             before,
@@ -98,7 +100,6 @@ class Inspection:
             user=user,
             hints=hints,
             processes=processes,
-            cgroup_ids=members.cgroup_ids,
             exempt=self._is_exempt(before.id, uid, user),
             obstacle="no_permission" if unreadable else "processes_hidden" if hidden else "",
         )

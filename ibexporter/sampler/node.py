@@ -34,6 +34,7 @@ class Setup:
     collectors: Collection[str]
     config: Config
     inspector_socket: str = ""
+    clock: Callable[[], float] = time.monotonic
 
 
 class NodeSampler:
@@ -43,7 +44,7 @@ class NodeSampler:
             setup.collectors,
             sampling.counters_seconds,
             max(sampling.quiet_counters_seconds, sampling.counters_seconds),
-            sampling.queue_pairs_per_second,
+            setup.clock,
         )
         tree = CgroupTree(setup.sysfs)
         inspector = Inspector(setup.procfs.path, setup.inspector_socket)
@@ -54,7 +55,7 @@ class NodeSampler:
             finder = JobFinder(tree, setup.procfs.path, config.jobs.cgroup_patterns)
             find_jobs = finder.find if "jobs" in setup.collectors else lambda now: Found()
         self._workers = Workers()
-        self._devices = DeviceSampler(setup.sysfs, setup.procfs, config.devices, options)
+        self._devices = DeviceSampler(setup.sysfs, setup.procfs, config, options)
         self._jobs = JobSampler(find_jobs, inspection)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
@@ -73,7 +74,8 @@ class NodeSampler:
         self._devices.start_traffic(self._workers, now)
         self._workers.wait(patience)
 
-    def sample(self, now: float) -> Snapshot:
+    def sample(self, now: float, patience: float | None = None) -> Snapshot:
+        patience, self._patience = patience or self._patience, PATIENCE
         workers, devices, jobs, sockets = self._workers, self._devices, self._jobs, self._sockets
         wants = self._analyzer.wants
         # Reads that outlasted the last sample come first.
@@ -83,7 +85,7 @@ class NodeSampler:
         jobs.start(workers, now)
         sockets.start(workers, now, jobs.may_have_jobs)
         self._names.start(workers, now, wants.names)
-        workers.wait(self._patience)
+        workers.wait(patience)
         readings += devices.collect()
         jobs.collect(now)
         fresh = sockets.collect()
@@ -93,8 +95,7 @@ class NodeSampler:
         jobs.prompt(devices.users_changed, devices.announces_users, sockets.new_sockets)
         devices.users_changed, sockets.new_sockets = False, []
         jobs.start_inspections(workers, now)
-        workers.wait(self._patience)
-        self._patience = PATIENCE
+        workers.wait(patience)
         job_readings = jobs.readings(now)
         found = jobs.found or Found()
         networks = {network: fresh.get(network) for network in sockets.follow(job_readings, now)}
