@@ -38,7 +38,7 @@ groups:
             sum by (cluster, job_id, instance) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
             or 0 * count by (cluster, job_id, instance) (ib_job_transport)
           )
-          / on (cluster, job_id) group_left
+          / on (cluster, job_id) group_left ()
           (quantile by (cluster, job_id) (0.5, sum by (cluster, job_id, instance) (rate(ib_job_rdma_transmitted_bytes_total[5m]))) > 1e7)
           < 0.25
           and on (cluster, job_id, instance) ib_job_transport{verdict!="unknown"}
@@ -57,7 +57,7 @@ groups:
             sum by (cluster, job_id, instance, device) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
             or 0 * count by (cluster, job_id, instance, device) (ib_job_port_info)
           )
-          / on (cluster, job_id, device) group_left
+          / on (cluster, job_id, device) group_left ()
           (quantile by (cluster, job_id, device) (0.5, sum by (cluster, job_id, instance, device) (rate(ib_job_rdma_transmitted_bytes_total[5m]))) > 1e7)
           < 0.25
           and on (cluster, job_id, instance) count by (cluster, job_id, instance) (ib_job_port_info) > 1
@@ -161,10 +161,10 @@ groups:
           description: "{{ $value }} counter(s) are stuck at their ceiling, so new errors or traffic go unseen."
 
       - alert: IBAdapterLost
-        # The second part catches an adapter that did not come back with a reboot.
+        # The second part catches, for an hour, an adapter that did not come back with a reboot.
         expr: |
           count without (device) (ib_device_lost)
-          or (ib_devices offset 30m - (ib_devices == 0) > 0)
+          or max_over_time(ib_devices[1h]) - ib_devices > 0
         for: 2m
         labels:
           severity: critical

@@ -8,20 +8,28 @@ groups:
         expr: sum by (cluster, job_id) (rate(ib_job_tcp_transmitted_bytes_total{peer="job"}[2m]))
       - record: job_id:ib_nodes:count
         expr: count by (cluster, job_id, verdict) (ib_job_transport)
+      - record: cluster:ib_attributed_bytes:rate2m
+        expr: sum by (cluster, attribution) (job_id:ib_rdma_bytes:rate2m)
+      - record: cluster:ib_job_nodes:count
+        expr: sum by (cluster, verdict) (job_id:ib_nodes:count)
       - record: job_id:ib_job_info:one
         expr: topk by (cluster, job_id) (1, count by (cluster, job_id, user, account, name) (ib_job_info)) ^ 0
+
+  # Each sample stands for one interval, which is how the dashboards get node-hours. Keep it at 15s.
+  - name: ibexporter-fallback
+    interval: 15s
+    rules:
       - record: job_id:ib_fallback_nodes:count
         expr: |
-          count by (cluster, job_id, cause, actor) (
-            ib_job_main_cause and on (cluster, instance, job_id) ib_job_transport{verdict="tcp_fallback"}
+          count by (cluster, job_id, cause, actor, user, account) (
+            (ib_job_main_cause and on (cluster, instance, job_id) ib_job_transport{verdict="tcp_fallback"})
+            * on (cluster, instance, job_id) group_left (user, account) ib_job_info
           )
       - record: cause:ib_fallback_nodes:count
         expr: sum by (cluster, cause) (job_id:ib_fallback_nodes:count)
 
   - name: ibexporter-fabric
     rules:
-      - record: cluster:ib_attributed_bytes:rate2m
-        expr: sum by (cluster, attribution) (job_id:ib_rdma_bytes:rate2m)
       - record: cluster:ib_unattributed_bytes:rate2m
         expr: sum by (cluster, reason) (rate(ib_unattributed_transmitted_bytes_total[2m]))
 
@@ -34,9 +42,8 @@ groups:
         expr: count_values without () ("run", ib_job_first_seen_timestamp_seconds)
       - record: run:ib_job_bytes:sum
         expr: |
-          label_replace(sum by (cluster, instance, job_id, attribution) (ib_job_rdma_transmitted_bytes_total), "path", "rdma_$1", "attribution", "(.+)")
-          * on (cluster, instance, job_id) group_left (run) run:ib_job:info
-      - record: run:ib_job_bytes:sum
-        expr: |
-          label_replace(sum by (cluster, instance, job_id, peer) (ib_job_tcp_transmitted_bytes_total), "path", "tcp_$1", "peer", "(.+)")
+          sum by (cluster, instance, job_id, path) (
+            label_replace(ib_job_rdma_transmitted_bytes_total, "path", "rdma_$1", "attribution", "(.+)")
+            or label_replace(ib_job_tcp_transmitted_bytes_total, "path", "tcp_$1", "peer", "(.+)")
+          )
           * on (cluster, instance, job_id) group_left (run) run:ib_job:info

@@ -1,0 +1,245 @@
+# promtool test rules alerts.test.yml
+# In each test, cluster or instance "bad" must fire, and the others must stay quiet.
+rule_files: [alerts.yml]
+evaluation_interval: 15s
+tests:
+  - name: IBJobTcpFallback
+    interval: 15s
+    input_series:
+      # Job 1 falls back on two of its nodes, for different causes. The other cluster has a healthy job 1.
+      - {series: 'ib_job_transport{cluster="bad",instance="n1",job_id="1",verdict="tcp_fallback"}', values: 1x8 stale}
+      - {series: 'ib_job_transport{cluster="bad",instance="n2",job_id="1",verdict="tcp_fallback"}', values: 1x8 stale}
+      - {series: 'ib_job_transport{cluster="bad",instance="n3",job_id="1",verdict="rdma"}', values: 1x8 stale}
+      - {series: 'ib_job_main_cause{cluster="bad",instance="n1",job_id="1",cause="undetermined",actor="operator"}', values: 35x8 stale}
+      - {series: 'ib_job_main_cause{cluster="bad",instance="n2",job_id="1",cause="nccl_ib_disabled",actor="user"}', values: 5x8 stale}
+      - {series: 'ib_job_transport{cluster="good",instance="m1",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{cluster="good",instance="m1",job_id="2",verdict="tcp_by_design"}', values: 1x20}
+      - {series: 'ib_job_main_cause{cluster="good",instance="m1",job_id="2",cause="gloo_backend",actor="user"}', values: 9x20}
+    alert_rule_test:
+      - {alertname: IBJobTcpFallback, eval_time: 0s}
+      - alertname: IBJobTcpFallback
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {cluster: bad, job_id: "1", cause: nccl_ib_disabled, actor: user, severity: warning}
+            exp_annotations:
+              summary: Job 1 has fallen back to TCP.
+              description: >-
+                It talks over TCP, not RDMA, on 2 node(s). Cause: nccl_ib_disabled.
+                For the evidence and the fix, run `ibexporter job 1` on one of them.
+      - {alertname: IBJobTcpFallback, eval_time: 3m}
+
+  - name: IBJobMixedTransport
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_transport{cluster="bad",instance="n1",job_id="1",verdict="mixed"}', values: 1x20}
+      - {series: 'ib_job_transport{cluster="bad",instance="n2",job_id="1",verdict="mixed"}', values: 1x20}
+      - {series: 'ib_job_transport{cluster="brief",instance="n1",job_id="1",verdict="mixed"}', values: 1x5 stale}
+      - {series: 'ib_job_transport{cluster="worse",instance="n1",job_id="1",verdict="mixed"}', values: 1x20}
+      - {series: 'ib_job_transport{cluster="worse",instance="n2",job_id="1",verdict="tcp_fallback"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (cluster) (ALERTS{alertname="IBJobMixedTransport",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{cluster="bad"}', value: 1}]
+
+  - name: IBJobOddNode
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_transport{instance="n1",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="n2",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="n3",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="sharing",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="bad",job_id="1",verdict="idle"}', values: 1x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n1",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n2",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n3",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_unattributed_transmitted_bytes_total{instance="sharing",reason="shared"}', values: 0+60000000000x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBJobOddNode",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBJobOddRail
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_transport{instance="n1",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="n2",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_transport{instance="bad",job_id="1",verdict="rdma"}', values: 1x20}
+      - {series: 'ib_job_port_info{instance="bad",job_id="1",device="a"}', values: 1x20}
+      - {series: 'ib_job_port_info{instance="bad",job_id="1",device="b"}', values: 1x20}
+      - {series: 'ib_job_port_info{instance="bad",job_id="1",device="unused"}', values: 1x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n1",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n1",job_id="1",device="b"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n2",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n2",job_id="1",device="b"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="bad",job_id="1",device="a"}', values: 0+60000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="bad",job_id="1",device="b"}', values: 0+600000000x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBJobOddRail",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBJobBadPKey
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_request_fault{cluster="bad",instance="n1",job_id="1",fault="pkey_absent"}', values: 1x5}
+      - {series: 'ib_job_request_fault{cluster="bad",instance="n2",job_id="1",fault="pkey_absent"}', values: 1x5}
+      - {series: 'ib_job_request_fault{cluster="other",instance="n1",job_id="1",fault="variable_ignored"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (cluster) (ALERTS{alertname="IBJobBadPKey",alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{cluster="bad"}', value: 1}]
+
+  - name: IBLinkDown
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="down"}', values: 1x5}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="down"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="errors"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDown",alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkFlapping
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="flapping"}', values: 1x5}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="flapping"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="down"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkFlapping",alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkDegraded
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="below_capability"}', values: 1x15}
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="below_siblings"}', values: 1x15}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="below_capability"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="pcie_limited"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDegraded",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBPcieLimited
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="pcie_limited"}', values: 1x15}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="pcie_limited"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="below_siblings"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBPcieLimited",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkErrors
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="errors"}', values: 1x15}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="errors"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="congestion"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkErrors",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkCongested
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="congestion"}', values: 1x35}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="congestion"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="errors"}', values: 1x35}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkCongested",alertstate="firing"})
+        eval_time: 31m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBPfcStorm
+    interval: 1m
+    input_series:
+      - {series: 'ib_priority_received_pause_seconds_total{instance="bad",priority="3"}', values: 0+50x15}
+      - {series: 'ib_priority_transmitted_pause_seconds_total{instance="bad",priority="3"}', values: 0+40x15}
+      - {series: 'ib_priority_received_pause_seconds_total{instance="mild",priority="3"}', values: 0+3x15}
+      - {series: 'ib_priority_received_pause_frames_total{instance="mild",priority="3"}', values: 0+6000000x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBPfcStorm",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBCounterSaturated
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_saturated{instance="bad",counter="port_xmit_data"}', values: 1x20}
+      - {series: 'ib_port_saturated{instance="bad",counter="port_rcv_data"}', values: 1x20}
+      - {series: 'ib_port_saturated{instance="busy",counter="port_xmit_wait"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBCounterSaturated",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBAdapterLost
+    interval: 1m
+    input_series:
+      - {series: 'ib_device_lost{instance="bad",device="a"}', values: 1x5}
+      - {series: 'ib_device_lost{instance="reloaded",device="a"}', values: 1 stale}
+      - {series: 'ib_devices{instance="ethernet"}', values: 0x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBAdapterLost",alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBAdapterLost across a reboot
+    interval: 1m
+    input_series:
+      - {series: 'ib_devices{instance="bad"}', values: 8x30 7x15}
+      - {series: 'ib_devices{instance="steady"}', values: 8x45}
+      - {series: 'ib_devices{instance="grown"}', values: 7x30 8x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBAdapterLost",alertstate="firing"})
+        eval_time: 40m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterDown
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ibexporter",instance="bad"}', values: 0x10}
+      - {series: 'up{job="ibexporter",instance="restarted"}', values: 1 0 1x8}
+      - {series: 'up{job="node",instance="other"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBExporterDown",alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterStale
+    interval: 1m
+    input_series:
+      - {series: 'ibexporter_source_stale{instance="bad",source="device",device="a"}', values: 1x10}
+      - {series: 'ibexporter_source_stale{instance="good",source="jobs"}', values: 0x10}
+      - {series: 'ibexporter_sample_timestamp_seconds{instance="good"}', values: 0+60x10}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBExporterStale",alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterStale when sampling stops
+    interval: 1m
+    input_series:
+      - {series: 'ibexporter_sample_timestamp_seconds{instance="bad"}', values: 5x10}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBExporterStale",alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterBlind
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_unknown_reason{instance="bad",job_id="1",reason="no_permission"}', values: 1x20}
+      - {series: 'ibexporter_unrecognised_processes{instance="bad",scheduler="pbs"}', values: 3x20}
+      - {series: 'ib_job_unknown_reason{instance="shared",job_id="1",reason="traffic_unattributable"}', values: 1x20}
+      - {series: 'ibexporter_source_success{instance="good",source="jobs"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBExporterBlind",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
