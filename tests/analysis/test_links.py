@@ -1,0 +1,152 @@
+"""Counter wraps, bursts and link health."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ibexporter.analysis.deltas import SlowCounters
+from ibexporter.kernel import drivers
+from tests.support.tree import MLX5_HARDWARE, write
+
+MLX5 = drivers.identify("mlx5_core", (), "")
+WRITES, READS, WIDE = map(MLX5.hardware_counter, ("rx_write_requests", "rx_read_requests", "np_cnp_sent"))
+PEAK = "ib_port_transmitted_peak_bytes_per_second"
+
+
+def after(*readings):
+    slow = SlowCounters()
+    for reading in readings:
+        slow.update(reading)
+    return slow.values
+
+
+@given(st.integers(0, 2**32 - 1), st.lists(st.integers(0, 2**28), max_size=60))
+def test_wraps_are_extended(start, steps):
+    totals = [start + sum(steps[:n]) for n in range(len(steps) + 1)]
+    assert after(*({WRITES: total % 2**32} for total in totals)) == {WRITES: totals[-1]}
+
+
+def test_a_fast_counter_wraps_by_its_own_pace():
+    assert after(*({WRITES: n * 10**9 % 2**32} for n in range(7))) == {WRITES: 6 * 10**9}
+
+
+def test_a_reset_is_not_taken_for_a_wrap():
+    assert after({WRITES: 3 * 10**9}, {WRITES: 5}) == {WRITES: 5}
+    assert after({WIDE: 2**32 - 9}, {WIDE: 5}) == {WIDE: 5}
+    assert after({WRITES: 2**32 - 9, READS: 1000}, {WRITES: 5, READS: 0}) == {WRITES: 5, READS: 0}
+
+
+def test_a_wrap_across_a_failed_read():
+    assert after({WRITES: 2**32 - 9}, {}, {WRITES: 5}) == {WRITES: 2**32 + 5}
+
+
+def test_a_burst_shows_in_the_peak_and_the_bands_for_every_scraper(tree, node):
+    port = tree.device()
+    node.tick()
+    for second in range(60):
+        port.move(40 * 10**9 if second in (3, 4) else 10**9)
+        node.sample()
+    for metrics in (node.tick(0.001), node.tick(0.001)):
+        assert metrics.value(PEAK) == 40e9
+        assert metrics.value("ib_port_transmitted_utilisation_seconds_total", band="75-90") == 2
+        assert metrics.value("ib_port_transmitted_utilisation_seconds_total", band="1-25") == 58
+    assert node.tick(10, times=8).value(PEAK) == 0
+
+
+def test_finer_sampling_sees_a_shorter_burst(tree, node):
+    port = tree.device()
+    node.tick()
+    for tenth in range(9):
+        port.move(4 * 10**9 if tenth == 4 else 0)
+        node.now += 0.1
+        node.sampler.sample_traffic(node.now, patience=60)
+    metrics = node.tick(0.1)
+    assert metrics.value(PEAK) == pytest.approx(40e9)
+    assert metrics.value("ib_unattributed_transmitted_bytes_total") == 4e9
+
+
+def problems(node, seconds=61, **labels):
+    return node.tick(seconds).labels("ib_port_problem", "problem", **labels)
+
+
+def test_a_port_that_was_never_cabled_is_quiet(tree, node):
+    tree.device("mlx5_0")
+    tree.device("mlx5_1", state="1: DOWN", phys_state="2: Polling", rate="10 Gb/sec (4X SDR)")
+    assert problems(node) == set()
+
+
+def test_a_port_that_has_been_up_is_down_even_across_a_restart(tree, node):
+    tree.device(state="1: DOWN").move(4000)
+    assert problems(node) == {"down"}
+
+
+def test_no_subnet_manager(tree, node):
+    tree.device(state="2: INIT", sm_lid="0x0")
+    assert problems(node) == {"no_subnet_manager"}
+
+
+def test_flaps_that_are_seen(tree, node):
+    port = tree.device()
+    node.tick(times=2)
+    for expected in (set(), set(), {"flapping"}):
+        port.set(state="1: DOWN")
+        assert problems(node, 6) == expected | {"down"}
+        port.set(state="4: ACTIVE")
+        assert problems(node, 6) == expected
+    assert problems(node, 900) == set()
+
+
+def test_flaps_between_samples(tree, node):
+    port = tree.device()
+    node.tick()
+    port.counters(link_downed=3)
+    assert problems(node) == {"flapping"}
+
+
+def test_slower_than_before(tree, node):
+    port = tree.device()
+    node.tick()
+    port.set(rate="200 Gb/sec (2X NDR)")
+    assert problems(node) == {"below_capability"}
+
+
+def test_slower_than_siblings_of_the_same_model_and_link_layer_only(tree, node):
+    tree.device("mlx5_0")
+    tree.device("mlx5_1", rate="200 Gb/sec (4X HDR)")
+    tree.device("mlx5_2", rate="100 Gb/sec (4X EDR)", link_layer="Ethernet")
+    write(tree.device("mlx5_3", rate="100 Gb/sec (4X EDR)").device_path, {"board_id": "OTHER"})
+    assert [(s.labels["device"], s.labels["problem"]) for s in node.tick().find("ib_port_problem")] == [
+        ("mlx5_1", "below_siblings")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("speed", "width", "expected"),
+    [
+        ("32.0 GT/s PCIe", 16, set()),
+        ("32.0 GT/s PCIe", 8, {"pcie_limited"}),
+        ("16 GT/s", 16, {"pcie_limited"}),
+        ("Unknown", 0, set()),
+    ],
+)
+def test_pcie(tree, node, speed, width, expected):
+    write(tree.device().device_path / "device", {"current_link_speed": speed, "current_link_width": width})
+    assert problems(node) == expected
+
+
+def test_errors_that_rise_but_not_old_or_lone_ones(tree, node):
+    port = tree.device()
+    for count, expected in ((500, set()), (501, set()), (502, {"errors"})):
+        port.counters(symbol_error=count)
+        assert problems(node) == expected
+    assert problems(node, 301) == set()
+
+
+@pytest.mark.parametrize(("waits", "expected"), [(10**6, set()), (10**8, {"congestion"})])
+def test_congestion(tree, node, waits, expected):
+    port = tree.device(hardware=MLX5_HARDWARE)
+    node.tick()
+    port.move(10**9)
+    node.tick()
+    port.counters(port_xmit_wait=waits)
+    assert problems(node) == expected

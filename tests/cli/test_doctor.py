@@ -1,0 +1,83 @@
+"""`doctor` on made-up trees. The lab checks device files and providers."""
+
+import json
+import os
+
+import pytest
+
+from tests.support import daemon
+from tests.support.tree import write
+
+pytestmark = pytest.mark.needs("prlimit")
+
+DAT = """# a comment
+ofa-v2-mlx4_0-1 u2.0 nonthreadsafe default libdaploscm.so.2 dapl.2.0 "mlx4_0 1" ""
+ofa-v2-mlx5_0-1 u2.0 nonthreadsafe default libdaploscm.so.2 dapl.2.0 "mlx5_0 1" ""
+"""
+
+
+def doctor(tree, *flags, **environment):
+    environment = {"PATH": os.environ["PATH"], **environment}
+    return daemon.run(
+        "doctor", *daemon.on(tree), *flags, prefix=("prlimit", "--memlock=65536"), env=environment
+    )
+
+
+def complaints(tree, **environment):
+    checks = json.loads(doctor(tree, "--json", **environment).stdout)["checks"]
+    return {
+        (c["status"], c["topic"]): c["message"]
+        for c in checks
+        if c["status"] != "ok" and c["topic"] not in ("memlock", "exporter")
+    }
+
+
+def test_a_healthy_node_fails_only_on_its_low_limit(tree):
+    tree.device()
+    tree.device("mlx5_1", state="1: DOWN")
+    result = doctor(tree)
+    assert result.returncode == 1
+    assert "mlx5_0/1 is active at 400 Gb/s" in result.stdout
+    assert [line[:35] for line in result.stdout.splitlines() if line.startswith("fail")] == [
+        "fail memlock    Only 64 KiB of memo"
+    ]
+    assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+def test_no_adapter(tree):
+    assert complaints(tree) == {("fail", "ports"): "No RDMA adapter is visible."}
+
+
+def test_no_subnet_manager(tree):
+    tree.device(state="2: INIT")
+    assert "no subnet manager" in complaints(tree)["fail", "ports"]
+
+
+def test_errors_rates_and_gids(tree):
+    tree.device(rate="25 Gb/sec (1X EDR)").counters(symbol_error=12)
+    roce = tree.device(
+        "mlx5_1", link_layer="Ethernet", **{"gid_attrs/ndevs/0": "eth0", "gids/0": "fe80:0000"}
+    )
+    found = complaints(tree)
+    assert set(found) == {("warn", "ports"), ("warn", "errors"), ("warn", "gids")}
+    assert "symbol_error 12" in found["warn", "errors"]
+    roce.set(**{"gid_attrs/ndevs/2": "eth0", "gids/2": "0000:0000:0000:0000:0000:ffff:c000:0201"})
+    assert ("warn", "gids") not in complaints(tree)
+
+
+@pytest.mark.parametrize(
+    "setting", ["NCCL_IB_DISABLE=1", "UCX_NET_DEVICES=ib0", "UCX_IB_PKEY=0x8005", "FI_PROVIDER=tcp"]
+)
+def test_the_environment(tree, setting):
+    tree.device()
+    assert setting in complaints(tree, **dict([setting.split("=")]))["fail", "settings"]
+
+
+def test_dat_conf(tree):
+    tree.device()
+    write(tree.root, {"dat.conf": DAT})
+    path = str(tree.root / "dat.conf")
+    assert complaints(tree, DAT_OVERRIDE=path) == {
+        ("warn", "dat.conf"): f"{path} names absent or down ports in ofa-v2-mlx4_0-1."
+    }
+    assert ("fail", "dat.conf") in complaints(tree, DAT_OVERRIDE=path, I_MPI_DAPL_PROVIDER="ofa-v2-mlx4_0-1")

@@ -1,0 +1,74 @@
+import os
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.node import Node
+from tests.support.processes import Processes
+from tests.support.tree import Tree
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """CI installs everything, so there a skip is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for need in marker.args:
+            if not (os.geteuid() == 0 if need == "root" else shutil.which(need)):
+                pytest.skip(f"needs {need}")
+
+
+@pytest.fixture
+def processes():
+    with Processes() as started:
+        yield started
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return Tree(tmp_path / "node")
+
+
+@pytest.fixture
+def node(tree):
+    made = Node(tree)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def sockets():
+    """A directory whose path is short enough for Unix sockets, and open to other users."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+@pytest.fixture
+def capture(tmp_path):
+    """Unpacks one of the public sysfs and cgroup trees."""
+    if not os.environ.get("IBEXPORTER_CAPTURES"):
+        pytest.skip("IBEXPORTER_CAPTURES does not name a folder of captured trees")
+
+    def unpack(name):
+        with tarfile.open(Path(os.environ["IBEXPORTER_CAPTURES"]) / f"{name}.tar.gz") as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(tmp_path)
+        return Tree(tmp_path / name)
+
+    return unpack

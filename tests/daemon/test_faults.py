@@ -1,0 +1,174 @@
+"""Reads that hang, things that vanish, and jobs that fight back."""
+
+import contextlib
+import os
+import random
+import shutil
+import threading
+import time
+
+import pytest
+
+from ibexporter.analysis import node as analysis
+from ibexporter.kernel.processes import ProcessReader
+from ibexporter.sampler import inspection
+from tests.support import daemon
+from tests.support.daemon import Daemon
+from tests.support.tree import MLX5_HARDWARE, SLURM_SCOPE, write
+from tests.support.waiting import wait_for
+
+SENT = "ib_port_data_transmitted_bytes_total"
+
+
+def hang(path):
+    """Opening a FIFO blocks until someone writes to it."""
+    path.unlink()
+    os.mkfifo(path)
+
+
+def release(path, content=b"0\n"):
+    fifo = path.rename(path.with_name("fifo"))
+    path.write_bytes(content)
+    with contextlib.suppress(OSError):
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_a_device_that_hangs_holds_up_nothing_and_recovers(tree, node):
+    stuck, healthy = tree.device("mlx5_0"), tree.device("mlx5_1")
+    node.tick()
+    node.patience = 0.1
+    hang(stuck.path / "counters/port_xmit_data")
+    threads = threading.active_count()
+    healthy.move(4000)
+    metrics = wait_for(lambda: (m := node.tick(6, times=3)).value(SENT, device="mlx5_1") == 4000 and m)
+    assert metrics.labels("ibexporter_source_stale", "device", source="device") == {"mlx5_0", "mlx5_1"}
+    assert [metrics.value("ibexporter_source_stale", device=name) for name in ("mlx5_0", "mlx5_1")] == [1, 0]
+    assert metrics.value(SENT, device="mlx5_0") is None
+    assert threading.active_count() <= threads + 4
+
+    release(stuck.path / "counters/port_xmit_data", b"100\n")
+    metrics = wait_for(lambda: (m := node.tick()).value(SENT, device="mlx5_0") == 400 and m)
+    assert metrics.value("ibexporter_source_stale", device="mlx5_0") == 0
+
+
+def test_one_users_stuck_jobs_hold_up_nobody_elses_and_recover(tree, node):
+    port = tree.device()
+    node.tick()
+    node.patience = 0.1
+    threads = threading.active_count()
+    for job in range(100, 140):
+        tree.slurm_job(job, tree.process(job, uid=1000))
+        hang(tree.proc / f"{job}/environ")
+    tree.slurm_job(200, tree.process(200, uid=2000, holds=[port]))
+    wait_for(lambda: node.tick(4).value("ib_job_port_info", job_id="200"))
+    wait_for(lambda: len(node.tick(4).find("ib_job_unknown_reason", reason="processes_stuck")) == 40)
+    assert node.tick().value("ibexporter_source_stale", source="processes") == 1
+    wait_for(lambda: threading.active_count() <= threads + inspection.MOST_READS_PER_USER + 3)
+
+    for job in range(100, 140):
+        release(tree.proc / f"{job}/environ")
+    wait_for(lambda: not node.tick(4).find("ib_job_unknown_reason", reason="processes_stuck"))
+
+
+def test_with_reads_stuck_from_the_start_it_serves_and_stops(tree, processes):
+    hang(tree.device("mlx5_0").path / "state")
+    tree.device("mlx5_1")
+    tree.slurm_job(1, tree.process(10))
+    hang(tree.proc / "10/maps")
+    running = Daemon(processes, *daemon.on(tree))
+    wait_for(lambda: running.scrape().labels(SENT, "device") == {"mlx5_1"})
+    assert running.stop() == 0
+
+
+def test_jobs_processes_and_devices_that_vanish_mid_read(tree, node, caplog):
+    stopping = threading.Event()
+
+    def churn():
+        for number in range(10**6):
+            port = tree.device("churn0", hardware=MLX5_HARDWARE)
+            tree.slurm_job(number, tree.process(10, holds=[port]))
+            time.sleep(random.random() / 200)
+            shutil.rmtree(tree.proc / "10")
+            tree.end_slurm_job(number)
+            tree.remove_device("churn0")
+            if stopping.is_set():
+                return
+
+    steady = tree.device("mlx5_0")
+    churning = threading.Thread(target=churn)
+    churning.start()
+    try:
+        for step in range(1, 301):
+            steady.move(4)
+            assert node.tick().value(SENT, device="mlx5_0") == 4 * step
+    finally:
+        stopping.set()
+        churning.join()
+    assert not [record for record in caplog.records if record.exc_info]
+    assert not node.tick(times=2).find("ib_job_info")
+
+
+def test_a_reused_pid_inherits_nothing(tree, node):
+    port = tree.device()
+    tree.slurm_job(1, tree.process(10, holds=[port], mapped=["/libmpi.so.40"]), tree.process(11))
+    assert node.sample().jobs[0].state.stacks == ("Open MPI",)
+    tree.slurm_job(1, 11)
+    tree.slurm_job(2, tree.process(10, started=99))
+    node.sample()
+    port.move(4000)
+    assert not node.tick().find("ib_job_rdma_transmitted_bytes_total")
+    assert node.snapshot.jobs[1].state.stacks == ()
+
+
+def test_a_pid_that_is_reused_during_a_read_is_dropped(tree):
+    tree.process(10, environment={"UCX_TLS": "tcp"})
+    hang(tree.proc / "10/maps")
+    results = []
+    reading = threading.Thread(target=lambda: results.append(ProcessReader(str(tree.proc)).read_all({10: 0})))
+    reading.start()
+    with open(tree.proc / "10/maps", "w"):
+        write(tree.proc / "10", {"stat": f"10 (other) S 1 {'0 ' * 15}1 0 99 4096"})
+    reading.join()
+    assert results == [[]]
+
+
+def test_a_step_of_the_wall_clock_changes_no_rate_or_lifetime(tree, node, monkeypatch):
+    port = tree.device()
+    tree.slurm_job(1, tree.process(10, holds=[port]))
+    node.tick()
+    for step in (86_400, -86_400, 0):
+        monkeypatch.setattr(time, "time", lambda step=step: 1.8e9 + step)
+        port.move(4000)
+        metrics = node.tick()
+        if step > 0:
+            tree.end_slurm_job(1)
+    assert metrics.value("ib_port_transmitted_peak_bytes_per_second") == 4000
+    assert metrics.value("ib_job_rdma_transmitted_bytes_total") == 8000
+
+
+@pytest.mark.needs("prlimit")
+def test_with_few_descriptors_every_counter_is_still_read(tree, processes):
+    ports = [tree.device(f"mlx5_{n}", hardware=MLX5_HARDWARE) for n in range(16)]
+    running = Daemon(processes, *daemon.on(tree), command=("prlimit", "--nofile=64", *daemon.COMMAND))
+    ports[-1].move(4000)
+    metrics = wait_for(lambda: (m := running.scrape()).total(SENT) == 4000 and m)
+    assert len(metrics.find("ib_out_of_buffer_drops_total")) == 16
+
+
+def test_an_inspector_that_is_away_is_reported_and_found_again(tree, processes, sockets):
+    tree.slurm_job(1, tree.process(10, environment={"SLURM_JOB_NUM_NODES": 1}))
+    flags = ("--path.inspector", sockets / "inspector")
+    running = Daemon(processes, *daemon.on(tree), *flags)
+    assert running.scrape().labels("ib_job_unknown_reason", "reason") == {"inspector_unreachable"}
+    processes.start([*daemon.COMMAND, "inspector", *daemon.on(tree), *flags])
+    wait_for(lambda: running.scrape().verdict(1) == "local_only")
+
+
+def test_series_are_capped(tree, node):
+    for job in range(1100):
+        tree.slurm_job(job, 10)
+    tree.process(10)
+    metrics = wait_for(lambda: len((m := node.tick(4)).find("ib_job_info")) == 1024 and m)
+    assert metrics.value("ibexporter_jobs_over_limit") == 76
+    shutil.rmtree(tree.cgroups / SLURM_SCOPE)
+    assert len(node.tick().find("ib_job_first_seen_timestamp_seconds")) == analysis.MOST_ENDED_JOBS

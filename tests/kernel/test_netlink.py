@@ -1,0 +1,146 @@
+"""The netlink codec and its three users, from byte layouts. The lab and the test bed use the real kernel."""
+
+import errno
+import socket
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ibexporter.kernel import netlink, rdma_netlink, sock_diag
+from ibexporter.kernel.rdma_netlink import QueuePair
+from tests.support.queue_pairs import SimulatedNetlink, attribute, listing, on_every_device
+
+
+def message(kind, payload=b"", flags=0, sequence=1):
+    return (
+        struct.pack("=IHHII", 16 + len(payload), kind, flags, sequence, 0)
+        + payload
+        + bytes(-len(payload) % 4)
+    )
+
+
+class Kernel:
+    """Answers each request with the next list of datagrams."""
+
+    def __init__(self, *answers):
+        self._answers, self._queue = list(answers), []
+
+    def send(self, request):
+        self._queue += self._answers.pop(0)
+
+    def recv(self, size):
+        if not self._queue:
+            raise BlockingIOError
+        if isinstance(item := self._queue.pop(0), Exception):
+            raise item
+        return item
+
+    def close(self, *_):
+        pass
+
+    setsockopt = setblocking = close
+
+    def bind(self, address):
+        self.send(b"")
+
+
+@given(st.dictionaries(st.integers(0, 0x3FFF), st.binary(max_size=40)), st.sampled_from([0, 0x8000]))
+def test_attributes_round_trip(fields, nested):
+    assert (
+        netlink.attributes(b"".join(attribute(kind | nested, value) for kind, value in fields.items()))
+        == fields
+    )
+
+
+@given(st.binary(max_size=400))
+def test_no_bytes_crash_a_parser(data):
+    assert sum(len(payload) for *_, payload in netlink.messages(data)) <= len(data)
+    assert len(rdma_netlink.parse_queue_pairs([attribute(rdma_netlink.QP_TABLE, data)])) <= len(data) / 4
+    assert len(rdma_netlink.parse_statistics(attribute(rdma_netlink.STAT_TABLE, data))) <= len(data) / 4
+    assert len(sock_diag.parse_sockets([data])) == (len(data) >= 72)
+
+
+def test_an_interrupted_dump_is_repeated():
+    interrupted = [message(20, b"half", flags=netlink.DUMP_INTERRUPTED), message(netlink.DONE, bytes(4))]
+    whole = [message(20, b"all!", sequence=2) + message(netlink.DONE, bytes(4), sequence=2)]
+    assert netlink.Netlink(Kernel(interrupted, whole)).dump(20) == [b"all!"]
+
+
+def test_a_dump_that_is_always_interrupted_is_an_error():
+    answers = [[message(netlink.DONE, bytes(4), netlink.DUMP_INTERRUPTED, n)] for n in (1, 2, 3)]
+    with pytest.raises(InterruptedError):
+        netlink.Netlink(Kernel(*answers)).dump(20)
+
+
+def test_what_a_failed_request_left_behind_is_not_the_next_ones_answer():
+    failed = [OSError(errno.ENOBUFS, "overflow"), message(20, b"old!")]
+    link = netlink.Netlink(Kernel(failed, [message(20, b"new!", sequence=2)]))
+    with pytest.raises(OSError, match="overflow"):
+        link.dump(20)
+    assert link.ask(20, b"") == b"new!"
+
+
+def test_an_error_at_the_end_of_a_dump_is_raised():
+    with pytest.raises(PermissionError):
+        netlink.Netlink(
+            Kernel([message(20, b"some"), message(netlink.DONE, struct.pack("=i", -errno.EPERM))])
+        ).dump(20)
+
+
+def socket_reply(family, remote, sent):
+    head = (
+        struct.pack("=BBxx", family, 1) + struct.pack(">HH", 1000, 2000) + bytes(16) + remote.ljust(16, b"\0")
+    )
+    info = bytes(120) + struct.pack("=QQ16xII", sent, 7, 2, 3) + bytes(80)
+    return (
+        head
+        + struct.pack("=IQ12xII", 0, 99, 1000, 555)
+        + attribute(21, struct.pack("=Q", 42))
+        + attribute(2, info)
+    )
+
+
+def test_a_socket_and_its_mapped_address():
+    (parsed,) = sock_diag.parse_sockets(
+        [socket_reply(socket.AF_INET6, bytes(10) + b"\xff\xff\xc0\x00\x02\x02", 2**40)]
+    )
+    assert parsed == sock_diag.Socket(
+        99, 555, 1000, 42, False, bytes(4), 1000, b"\xc0\x00\x02\x02", 2000, 2**40, 7, 5
+    )
+
+
+def test_an_overflow_of_close_events_is_reported_and_the_rest_are_kept():
+    event = message(20, socket_reply(socket.AF_INET, b"\xc0\x00\x02\x02", 5))
+    events = sock_diag.CloseEvents(Kernel([OSError(errno.ENOBUFS, ""), event]))
+    closed, overflowed = events.drain()
+    assert ([entry.sent for entry in closed], overflowed) == ([5], True)
+    assert events.drain() == ([], False)
+
+
+def test_queue_pairs_leave_out_management():
+    replies = listing([1], qp_type=1) + listing([4242])
+    assert rdma_netlink.parse_queue_pairs(replies) == [QueuePair(17, 1, 4242, "", 9, True, 3, 6, 5)]
+
+
+@pytest.mark.parametrize(("devices", "each"), [(1, 10_000), (8, 300), (8, 10)])
+def test_listing_stays_within_its_budget(tree, node, monkeypatch, devices, each):
+    on_every_device([10, 11] * (each // 2), monkeypatch.setattr)
+    monkeypatch.setattr(SimulatedNetlink, "listed", 0)
+    ports = [tree.device(f"mlx5_{n}") for n in range(devices)]
+    for job in (10, 11):
+        tree.slurm_job(job, tree.process(job))
+
+    def listed_in(seconds, moving):
+        before = SimulatedNetlink.listed
+        for _ in range(seconds):
+            for port in ports if moving else ():
+                port.move(4096)
+            node.sample()
+        return SimulatedNetlink.listed - before
+
+    listed_in(100, moving=True)
+    assert 0.7 * min(200, devices * each) * 300 <= listed_in(300, moving=True) <= 200 * 300
+    listed_in(60, moving=False)
+    assert listed_in(60, moving=False) == 0

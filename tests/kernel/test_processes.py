@@ -1,0 +1,74 @@
+"""What leaves a job's process, and what never does."""
+
+import os
+
+import msgspec
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ibexporter.kernel import allowlist, processes
+from ibexporter.kernel.processes import ProcessReader
+from tests.support.testbed import start_rank
+from tests.support.tree import write
+
+ALLOWED = sorted(allowlist.VARIABLES)
+names = (
+    st.sampled_from(ALLOWED)
+    | st.sampled_from(ALLOWED).map(lambda name: name + b"_KEY")
+    | st.binary(max_size=20)
+)
+
+
+@given(st.lists(st.tuples(names, st.binary(max_size=600))))
+def test_only_allowed_variables_are_kept_and_all_of_it_is_text(items):
+    kept = processes.parse_environment(b"".join(name + b"=" + value + b"\0" for name, value in items))
+    assert {name.encode() for name in kept} <= allowlist.VARIABLES | allowlist.MARKER_VARIABLES
+    assert msgspec.json.decode(msgspec.json.encode(kept)) == kept
+
+
+def test_a_real_process(processes, tmp_path):
+    environment = {
+        "UCX_TLS": "tcp",
+        "AWS_SECRET": "hunter2",
+        "UCX_TOKEN": "hunter2",
+        "APPTAINER_CONTAINER": "/hunter2.sif",
+    }
+    maps = ("lib/libmpi.so.40", "lib/libhunter2.so", "shm/sm_segment.hunter2.0")
+    rank = start_rank(
+        processes,
+        tmp_path,
+        maps,
+        environment,
+        ("prlimit", "--memlock=65536"),
+        threads=["pt_nccl_watchdg", "hunter2"],
+    )
+    (process,) = ProcessReader("/proc").read_all({rank.pid: 0})
+    assert b"hunter2" not in msgspec.json.encode(process)
+    assert process.runtime.environment == {"UCX_TLS": "tcp", "APPTAINER_CONTAINER": ""}
+    assert process.runtime.mapped == (str(tmp_path / maps[0]), "sm_segment")
+    assert (process.runtime.threads, process.runtime.memlock, process.uid) == (
+        ("pt_nccl_watchdg",),
+        65536,
+        os.getuid(),
+    )
+    assert ProcessReader("/proc").read_all({rank.pid: process.version})[0].runtime is None
+
+
+def test_a_process_that_has_ended_is_left_out(processes, tmp_path):
+    rank = start_rank(processes, tmp_path)
+    rank.process.kill()
+    rank.process.wait()
+    assert ProcessReader("/proc").read_all({rank.pid: 0}) == []
+
+
+def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
+    tree.process(7)
+    write(tree.root / "secret", {"infiniband/uverbs0": ""})
+    (tree.proc / "7/root").mkdir()
+    (tree.proc / "7/root/dev").symlink_to(tree.root / "secret")
+    assert ProcessReader(str(tree.proc)).read_all({7: 0})[0].runtime.device_files is None
+
+
+def test_an_oversized_host_list_is_dropped_whole_not_cut():
+    data = b"SLURM_JOB_NODELIST=" + b"n1," * 30_000 + b"\0UCX_TLS=" + b"x" * 9000 + b"\0"
+    assert processes.parse_environment(data) == {"UCX_TLS": "x" * processes.VALUE_LIMIT}

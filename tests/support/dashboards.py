@@ -1,0 +1,52 @@
+"""Fills in the dashboards' queries as Grafana would, and runs them."""
+
+import json
+import re
+import time
+
+from tests.support.building import PROJECT
+
+
+def dashboards():
+    return {
+        path.stem: json.loads(path.read_text())
+        for path in sorted((PROJECT / "grafana/dashboards").glob("*.json"))
+    }
+
+
+def fill(query, values):
+    filled = re.sub(r"\$([a-z_]+)", lambda match: values[match[1]], query)
+    assert "${" not in filled
+    return filled
+
+
+def choices(prometheus, variable, values):
+    selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"], values)).groups()
+    return prometheus.api(f"label/{label}/values", **{"match[]": selector})
+
+
+def selections(prometheus, variables, values):
+    """Each way to set a dashboard's variables. Those that allow several values are set to All."""
+    if not variables:
+        yield values
+        return
+    variable, *rest = variables
+    found = (
+        [values[variable["name"]]] if variable["name"] in values else choices(prometheus, variable, values)
+    )
+    if variable.get("multi") and found:
+        found = ["(" + "|".join(re.escape(value).replace("\\", "\\\\") for value in found) + ")"]
+    for value in found:
+        yield from selections(prometheus, rest, values | {variable["name"]: value})
+
+
+def query_variables(dashboard):
+    return [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
+
+
+def run(prometheus, target, values, seconds, step):
+    expression = fill(target["expr"], values | {"__range": f"{seconds}s", "__rate_interval": "60s"})
+    if target.get("instant"):
+        return prometheus.api("query", query=expression)["result"]
+    now = time.time()
+    return prometheus.api("query_range", query=expression, start=now - seconds, end=now, step=step)["result"]

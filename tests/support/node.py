@@ -1,0 +1,43 @@
+"""The whole pipeline over a made-up tree, in this process and on a clock that the test turns."""
+
+import msgspec
+
+from ibexporter.cli.main import COLLECTORS
+from ibexporter.config import Config
+from ibexporter.kernel.mounts import Root
+from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder
+from ibexporter.sampler import node
+from tests.support.scrape import Metrics
+
+
+class Node:
+    def __init__(self, tree, **config):
+        self.tree = tree
+        self.config = config
+        self.now = 1000.0
+        self.patience = 60  # a slow machine must not turn into a missed read
+        self.sampler = None
+
+    def sample(self, seconds=1):
+        if not self.sampler:
+            config = msgspec.convert(self.config, Config)
+            setup = node.Setup(
+                Root(self.tree.sys), Root(self.tree.proc), COLLECTORS, config, clock=lambda: self.now
+            )
+            self.sampler = node.NodeSampler(setup)
+            self._encoders = {form: Encoder(form, config.jobs.labels) for form in (TEXT, OPENMETRICS)}
+        self.now += seconds
+        self.snapshot = self.sampler.sample(self.now, self.patience)
+        return self.snapshot
+
+    def tick(self, seconds=1, times=1):
+        for _ in range(times):
+            self.sample(seconds)
+        return Metrics(self.encode(OPENMETRICS).decode())
+
+    def encode(self, form=TEXT, compress=False):
+        return self._encoders[form].encode(self.snapshot, compress)
+
+    def close(self):
+        if self.sampler:
+            self.sampler.close()
