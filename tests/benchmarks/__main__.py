@@ -1,0 +1,26 @@
+"""`make benchmark ARGS="scrapes footprint"`. docs/performance.md has the method and the results."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import accuracy, beside_peer, footprint, scale
+
+BENCHMARKS = {
+    "scrapes": beside_peer.scrapes,
+    "cpu": beside_peer.cpu,
+    "reads": beside_peer.reads,
+    "footprint": footprint.footprint,
+    "commands": footprint.commands,
+    "accuracy": accuracy.accuracy,
+    "scale": scale.scale,
+}
+
+parser = argparse.ArgumentParser()
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: the first two)"
+)
+for name in parser.parse_args().names or ("scrapes", "cpu"):
+    print(f"\n{name}", flush=True)
+    with tempfile.TemporaryDirectory() as directory:
+        BENCHMARKS[name](Path(directory))

@@ -1,0 +1,50 @@
+"""Two MPI ranks exchange messages, and each prints what it counted as a line of JSON."""
+
+import argparse
+import json
+import os
+import socket
+import time
+
+from mpi4py import MPI
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--seconds", type=float, default=15)
+parser.add_argument("--size", type=int, default=256 * 1024)
+parser.add_argument("--pause", type=float, default=0, help="seconds between messages")
+parser.add_argument("--until", help="a file whose appearance ends the run early")
+parser.add_argument("--start", help="a file to wait for before the first message")
+args = parser.parse_args()
+
+world = MPI.COMM_WORLD
+other = 1 - world.rank
+outgoing, incoming = bytearray(args.size), bytearray(args.size)
+
+
+def report(**facts):
+    print(json.dumps({"node": socket.gethostname(), "rank": world.rank, **facts}), flush=True)
+
+
+def exchange():
+    requests = [world.Irecv(incoming, other), world.Isend(outgoing, other)]
+    # MPI would spin here, and several jobs share one emulated CPU.
+    while not MPI.Request.Testall(requests):
+        time.sleep(0.0005)
+
+
+if args.start:
+    exchange()
+    report(ready=True)
+    while not os.path.exists(args.start):
+        time.sleep(0.1)
+
+report(started=True)
+deadline = time.monotonic() + args.seconds
+messages = 0
+# The first byte of a message says "this is my last", so both ranks stop together.
+while not (messages and (outgoing[0] or incoming[0])):
+    outgoing[0] = time.monotonic() > deadline or bool(args.until and os.path.exists(args.until))
+    exchange()
+    messages += 1
+    time.sleep(args.pause)
+report(bytes=(messages + bool(args.start)) * args.size)
