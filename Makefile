@@ -12,7 +12,7 @@ demo: .venv/product
 	$(BIN)/ibexporter demo $(ARGS)
 
 test: .venv/development
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

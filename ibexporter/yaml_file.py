@@ -18,6 +18,13 @@ MOST_VALUES = 100_000
 class _Loader(yaml.BaseLoader):
     """Keeps every scalar as text, so that the type it is meant for decides what `007` or `no` means."""
 
+    def check_printable(self, data: str) -> None:
+        # Pasted from a web page, it looks like a space and silently becomes part of a value.
+        if match := re.search("^[^#\n]*\xa0", data, re.MULTILINE):
+            line = data.count("\n", 0, match.start()) + 1
+            raise ValueError(f"line {line}: a non-breaking space; replace it with an ordinary one")
+        super().check_printable(data)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -1,7 +1,7 @@
 #!/bin/sh
 # A Slurm Epilog: it runs as root on each node after a job ends there.
 # If the job fell back to TCP, its first node adds the report to the job's output.
-PATH=/usr/local/bin:/usr/bin:/bin
+export PATH=/usr/local/bin:/usr/bin:/bin
 
 rm -f "/run/ibexporter-exempt/$SLURM_JOB_ID"
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # A Slurm Prolog: it runs as root on each node before a job starts there.
-PATH=/usr/local/bin:/usr/bin:/bin
+export PATH=/usr/local/bin:/usr/bin:/bin
 
 # Jobs in these partitions may use TCP. Set `exempt.directory` in the configuration to the same directory.
 exempt_partitions="debug ethernet"

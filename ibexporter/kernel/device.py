@@ -163,7 +163,7 @@ class DeviceReader:
             return
         self._processes = {}
         self._usage = Usage(resources, frozenset(map(self._process_of, threads)))
-        self._listing_outdated = bool(threads or self._domains)
+        self._listing_outdated = True
 
     def _afford(self, now: float, count: int, wanted: bool) -> bool:
         """Credit is earned before it is spent, so the rate holds however many queue pairs there are."""

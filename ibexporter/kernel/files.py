@@ -93,11 +93,12 @@ class PolledFile:
     def retry(self) -> None:
         self._retry_at = 0.0
 
-    def count(self, now: float) -> int | None:
+    def count(self, now: float, unreplaced: bool = False) -> int | None:
+        """`unreplaced` says that the caller knows the file to be the one that was opened."""
         if now < self._retry_at:
             return None
         try:
-            value = int(self._read())
+            value = int(self._read(unreplaced))
         except (OSError, ValueError):
             value = -1
         if not 0 <= value < 2**64:
@@ -117,9 +118,9 @@ class PolledFile:
         self._failures = 0
         return decode(data).strip()
 
-    def _read(self) -> bytes:
+    def _read(self, unreplaced: bool = False) -> bytes:
         # Outside a real sysfs, a file can be replaced under an open descriptor.
-        if self._descriptor >= 0 and (self._live or os.fstat(self._descriptor).st_nlink):
+        if self._descriptor >= 0 and (self._live or unreplaced or os.fstat(self._descriptor).st_nlink):
             return os.pread(self._descriptor, 64, 0)
         self._close()
         self._descriptor = os.open(self._path, os.O_RDONLY)

@@ -3,6 +3,7 @@
 import os
 
 import pyudev
+from pyudev._ctypeslib import utils as pyudev_loader
 
 from ibexporter.kernel.mounts import Root
 
@@ -22,12 +23,14 @@ class Hotplug:
     def __init__(self, sysfs: Root) -> None:
         self._monitor = None
         if sysfs.live:
+            # pyudev would run ldconfig to learn this name, and the daemon starts no process.
+            pyudev_loader.find_library = lambda name: "libudev.so.1"
             try:
                 monitor = pyudev.Monitor.from_netlink(pyudev.Context())
                 for subsystem in ("infiniband", "infiniband_verbs", "net"):
                     monitor.filter_by(subsystem)
                 monitor.start()
-            except (ImportError, OSError):
+            except OSError:
                 return
             self._monitor = monitor
 

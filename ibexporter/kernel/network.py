@@ -39,16 +39,16 @@ class NetworkReading(Record, frozen=True):
 
 def parse_addresses(links: Iterable[bytes], addresses: Iterable[bytes]) -> dict[bytes, Address]:
     interfaces = {}
-    for reply in links:
+    for reply in (reply for reply in links if len(reply) >= _LINK.size):
         kind, index = _LINK.unpack_from(reply)
         name = netlink.attributes(reply, _LINK.size).get(LINK_NAME, b"")
         interfaces[index] = (decode(name.rstrip(b"\0")), kind == IPOIB_TYPE)
     found = {}
-    for reply in addresses:
+    for reply in (reply for reply in addresses if len(reply) >= _ADDRESS.size):
         prefix, index = _ADDRESS.unpack_from(reply)
         fields = netlink.attributes(reply, _ADDRESS.size)
         packed = fields.get(LOCAL_ADDRESS) or fields.get(ADDRESS, b"")
-        if index in interfaces and len(packed) in (4, 16):
+        if index in interfaces and len(packed) in (4, 16) and prefix <= 8 * len(packed):
             found[packed] = Address(*interfaces[index], ipaddress.ip_network((packed, prefix), strict=False))
     return found
 

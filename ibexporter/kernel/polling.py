@@ -1,5 +1,7 @@
 """Reads counter files as seldom as they allow: each read is a firmware command."""
 
+import os
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from ibexporter.records import RX, TX
 
 # How long a counter is still read at the faster pace after it last changed.
 MOVING_SECONDS = 300
+TIMESTAMP_GRAIN = 0.05
 
 
 @dataclass(eq=False)
@@ -114,6 +117,8 @@ class CounterFiles:
         self.files = {counter: PolledFile(path, live) for counter, path in paths.items()}
         self.values: dict[Counter, int] = {}
         self._moved: dict[Counter, float] = {}
+        self._directories = set() if live else {os.path.dirname(path) for path in paths.values()}
+        self._checked_at = 0.0
 
     def sweep(self, now: float, full: bool) -> bool:
         """Updates `values`, and returns whether they changed."""
@@ -121,9 +126,9 @@ class CounterFiles:
         due: Iterable[tuple[Counter, PolledFile]]
         due = self.files.items() if full else [(counter, self.files[counter]) for counter in self._moved]
         changed = False
-        values = self.values
+        values, unreplaced = self.values, full and self._nothing_was_replaced()
         for counter, file in due:
-            value = file.count(now)
+            value = file.count(now, unreplaced)
             if value != values.get(counter):
                 changed = True
                 if counter in values:
@@ -133,6 +138,14 @@ class CounterFiles:
                 else:
                     values[counter] = value
         return changed
+
+    def _nothing_was_replaced(self) -> bool:
+        """Since the last full sweep. In a captured tree, asking each directory is cheaper than each file."""
+        since, self._checked_at = self._checked_at, time.time() - TIMESTAMP_GRAIN
+        try:
+            return all(os.stat(directory).st_ctime < since for directory in self._directories)
+        except OSError:
+            return False
 
 
 def hardware_files(owner_path: str, driver: Driver, of_device: bool = False) -> dict[Counter, str]:

@@ -94,6 +94,11 @@ class WebConfig(Section, frozen=True):
     basic_auth_users: dict[str, str] = {}
     rate_limit: Any = None
 
+    @property
+    def protections(self) -> tuple[object, ...]:
+        tls = self.tls_server_config
+        return tls and tls.client_auth_type, tls and bool(tls.client_allowed_sans), bool(self.basic_auth_users)
+
     def __post_init__(self) -> None:
         _refuse_unsupported(self, "rate_limit")
         for user, hashed in self.basic_auth_users.items():
@@ -178,8 +183,11 @@ class Security:
         self._stamp = self._file_stamps()
         config = yaml_file.load(self._path, WebConfig)
         tls = config.tls_server_config
-        if not may_switch and bool(tls) != bool(self.context):
-            raise UsageError(f"{self._path}: turning TLS on or off takes a restart")
+        # A file that is half written must not open the door.
+        if not may_switch and config.protections != self.config.protections:
+            raise UsageError(f"{self._path}: turning TLS, client certificates or passwords on or off takes a restart")
+        if not any(config.protections):
+            log.warning("%s sets neither TLS nor passwords", self._path)
         try:
             context = _make_context(tls, os.path.dirname(self._path)) if tls else None
         except ssl.SSLError as error:

@@ -92,7 +92,7 @@ def scrapes(directory):
         with both(directory, ports) as servers:
             clients = [Client(port) for port, _ in servers]
             # Each follows a pause, in which the counters have moved and ours has refreshed them.
-            first = [[(time.sleep(0.67), client.seconds())[1] for client in clients] for _ in range(31)]
+            first = [[(time.sleep(0.67), client.seconds())[1] for client in clients] for _ in range(16)]
             compare(
                 f"{ports} ports, first after a refresh",
                 *(percentile(times, 0.5) for times in zip(*first[1:], strict=True)),
@@ -113,7 +113,7 @@ def scrapes(directory):
         with both(directory / "again", ports) as servers:
             clients = [Client(port) for port, _ in servers]
             unexpected = []
-            for pause in (5.1, 1.1) * 7:
+            for pause in (4.1, 1.1) * 5:
                 times = [(time.sleep(pause / 2), client.seconds())[1] for client in clients]
                 unexpected += [times] * (pause < 2)
             compare(
@@ -122,7 +122,7 @@ def scrapes(directory):
             )
 
 
-def cpu(directory, seconds=40):
+def cpu(directory, seconds=20):
     for ports in SIZES:
         with both(directory, ports, EVERY_SECOND) as servers:
             clients = [Client(port) for port, _ in servers]

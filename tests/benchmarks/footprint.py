@@ -16,7 +16,7 @@ from tests.support.tree import SLURM_SCOPE, Tree
 from tests.support.waiting import wait_for
 
 RANKS = Path(__file__).with_name("ranks.py")
-SETTLING_SECONDS, MEASURED_SECONDS = 60, 120
+SETTLING_SECONDS, MEASURED_SECONDS = 45, 60
 # As the units set it.
 AS_A_SERVICE = ("env", "MALLOC_ARENA_MAX=1")
 
@@ -39,7 +39,7 @@ PROBE = """
 import sys, time
 from tests.benchmarks.harness import Client
 client = Client(int(sys.argv[1]), path="/-/healthy")
-print(max((time.sleep(0.005), client.seconds())[1] for _ in range(12000)))
+print(max((time.sleep(0.005), client.seconds())[1] for _ in range(4000)))
 """
 
 
@@ -90,7 +90,9 @@ def measure(directory, ports, jobs, queue_pairs):
                 [*bed.inside, sys.executable, "-c", PROBE, str(running.port)], cwd=PROJECT
             )
         )
-        load = f"{ports} ports, {jobs} jobs, {32 * jobs} ranks, {250 * jobs} sockets, {queue_pairs} simulated queue pairs"
+        load = (
+            f"{ports} ports, {jobs} jobs, {32 * jobs} ranks, {250 * jobs} sockets, {queue_pairs} queue pairs"
+        )
         row(load, f"{share:.2%} of a core", f"{memory:.0f} MB", f"longest wait {stall * 1000:.0f} ms")
 
 

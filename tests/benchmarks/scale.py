@@ -16,7 +16,7 @@ from tests.support.monitoring import Prometheus, serve
 from tests.support.processes import Processes
 
 NODES, NODES_PER_JOB = 1000, 4
-MINUTES = 8
+MINUTES = 5
 
 
 def scale(directory):
@@ -69,15 +69,17 @@ def scale(directory):
                 }
             )
         assert prometheus.value("sum(up)") == NODES
+        total = prometheus.api("status/tsdb")["headStats"]["numSeries"]
         series = b"".join(parts).splitlines()
         of_jobs = sum(b"job_id=" in line for line in series)
         row(
             "series for each node",
-            f"{prometheus.value('avg(scrape_samples_scraped)'):.0f}, {of_jobs} of them for up to {len(TEMPLATES)} jobs",
+            f"{prometheus.value('avg(scrape_samples_scraped)'):.0f}",
+            f"{of_jobs} of them for up to {len(TEMPLATES)} jobs",
         )
         row(
             "Prometheus",
-            f"{prometheus.api('status/tsdb')['headStats']['numSeries']} series, {megabytes(prometheus.process.pid):.0f} MB",
+            f"{total} series, {megabytes(prometheus.process.pid):.0f} MB",
         )
         for name, share in slowest.items():
             row(name, f"at most {share:.1%} of its interval")

@@ -65,6 +65,7 @@ def test_a_file_as_people_save_it(load, text):
         ("jobs: {}\njobs: {}", "line 2: the key 'jobs' is given twice"),
         ("jobs:\n\tlabels: []", "indent with spaces"),
         ("jobs: {}\n---\npeers: {}", "holds 2 YAML documents"),
+        ("# a\xa0b\nexempt: {users: [a,\xa0b]}", "line 2: a non-breaking space"),
         ("just words", "Expected `object`"),
         ("# caf\xe9".encode("latin-1"), "save the file as UTF-8"),
         ("[" * 5000, "nested too deeply"),

@@ -98,7 +98,8 @@ count, first = map(int, sys.argv[1:])
 resource.setrlimit(resource.RLIMIT_NOFILE, (count + 50, count + 50))
 listener, kept = socket.create_server(("127.0.0.1", 0)), []
 for _ in range(count // 2):
-    kept += [socket.create_connection(listener.getsockname(), source_address=(f"127.0.{first}.1", 0)), listener.accept()[0]]
+    kept.append(socket.create_connection(listener.getsockname(), source_address=(f"127.0.{first}.1", 0)))
+    kept.append(listener.accept()[0])
     kept[-1].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 print(flush=True)
 sys.stdin.read()

@@ -12,7 +12,10 @@ from tests.support.daemon import Daemon
 
 pytestmark = pytest.mark.needs("chromium")
 
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+QUIET = (
+    "--disable-gpu --disable-quic --no-first-run"
+    " --disable-background-networking --disable-component-update --disable-sync"
+)
 
 
 def rendered(url, profile):

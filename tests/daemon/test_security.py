@@ -125,6 +125,15 @@ def test_a_certificate_rotates_and_a_broken_one_changes_nothing(tree, tmp_path, 
     wait_for(lambda: served() == (tmp_path / "server.pem").read_text() != first, every=0.5)
 
 
+def test_a_file_that_is_emptied_does_not_turn_passwords_off(web_config):
+    security = Security(web_config(basic_auth_users={"p": HASH}))
+    web_config(basic_auth_users={"p": HASH, "q": HASH})
+    assert security.refresh()
+    web_config()
+    assert not security.refresh()
+    assert list(security.config.basic_auth_users) == ["p", "q"]
+
+
 def test_inline_certificates(tmp_path, web_config):
     inline = {"cert": (tmp_path / "server.pem").read_text(), "key": (tmp_path / "server.key").read_text()}
     assert (

@@ -3,6 +3,7 @@
 import gzip
 import socket
 import subprocess
+import sys
 import urllib.error
 import zlib
 
@@ -16,7 +17,7 @@ from tests.support.scrape import Metrics, fetch
 from tests.support.waiting import wait_for
 
 SENT = "ib_port_data_transmitted_bytes_total"
-PROMETHEUS = "application/openmetrics-text;version=1.0.0,application/openmetrics-text;version=0.0.1;q=0.75,text/plain;version=0.0.4;q=0.5"
+PROMETHEUS = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5"
 
 
 def test_with_no_adapter_it_serves_says_so_and_stops_cleanly(tree, processes):
@@ -70,6 +71,22 @@ def test_what_is_reused_equals_a_fresh_encoding_as_things_come_and_go(tree, node
             s for family in text_string_to_metric_families(node.encode(TEXT).decode()) for s in family.samples
         ]
         assert [s[:3] for s in plain] == [s[:3] for s in Metrics(node.encode(OPENMETRICS).decode()).samples]
+
+
+def test_on_the_real_sysfs_it_starts_no_process(processes):
+    watched = """if True:
+        import runpy, sys
+        starts = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "os.exec", "ctypes.dlopen")
+        sys.addaudithook(lambda event, details: event in starts and print(event, details, file=sys.stderr))
+        runpy.run_module("ibexporter", run_name="__main__")
+    """
+    running = Daemon(
+        processes, "--path.socket=", "--no-collector.jobs", command=(sys.executable, "-c", watched)
+    )
+    assert running.stop() == 0
+    assert "libudev" in running.log
+    assert "Popen" not in running.log
+    assert "\nos." not in running.log
 
 
 def test_a_collector_can_be_turned_off(tree, processes):

@@ -113,8 +113,15 @@ def test_hfi1_lanes(tree, node):
 def test_labels_to_join_on(tree, node):
     tree.device(netdev="ib0", pci="0000:3b:00.0", **{"gids/0": "fe80:0000:0000:0000:0002:c903:0001:0203"})
     assert node.tick().find("ib_port_info")[0].labels == {
-        "device": "mlx5_0", "port": "1", "driver": "mlx5", "link_layer": "InfiniBand", "netdev": "ib0",
-        "pci_address": "0000:3b:00.0", "numa_node": "1", "guid": "0002:c903:0001:0203", "lid": "17",
+        "device": "mlx5_0",
+        "port": "1",
+        "driver": "mlx5",
+        "link_layer": "InfiniBand",
+        "netdev": "ib0",
+        "pci_address": "0000:3b:00.0",
+        "numa_node": "1",
+        "guid": "0002:c903:0001:0203",
+        "lid": "17",
     }
 
 

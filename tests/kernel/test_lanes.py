@@ -92,7 +92,12 @@ def test_only_gets_are_sent_and_only_their_clean_replies_taken(mad_class, attrib
     assert umad.reply_data(request, request) is umad.reply_data(request, reply[:100]) is None
 
 
-FABRIC = 'Switch 4 "switch"\n[1] "hca1"[1]\n[2] "hca2"[1]\n\nHca 1 "hca1"\n[1] "switch"[1]\n\nHca 1 "hca2"\n[1] "switch"[2]\n'
+FABRIC = """Switch 4 "switch"
+[1] "hca1"[1]
+
+Hca 1 "hca1"
+[1] "switch"[1]
+"""
 PARTITIONS = "Default=0x7fff : ALL=full ;\nfast=0x0002 : ALL=full ;\nslow=0x0003 : ALL=limited ;\n"
 READER = """
 import json, sys

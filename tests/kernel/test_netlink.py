@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.kernel import netlink, rdma_netlink, sock_diag
+from ibexporter.kernel import netlink, network, rdma_netlink, sock_diag
 from ibexporter.kernel.rdma_netlink import QueuePair
 from tests.support.queue_pairs import SimulatedNetlink, attribute, listing, on_every_device
 
@@ -60,6 +60,13 @@ def test_no_bytes_crash_a_parser(data):
     assert len(rdma_netlink.parse_queue_pairs([attribute(rdma_netlink.QP_TABLE, data)])) <= len(data) / 4
     assert len(rdma_netlink.parse_statistics(attribute(rdma_netlink.STAT_TABLE, data))) <= len(data) / 4
     assert len(sock_diag.parse_sockets([data])) == (len(data) >= 72)
+
+
+@pytest.mark.parametrize(
+    "address", [b"", bytes([0, 33]) + bytes(6) + attribute(1, bytes(4))], ids=["empty", "long prefix"]
+)
+def test_a_malformed_address_is_skipped(address):
+    assert network.parse_addresses([b"", bytes(16)], [address]) == {}
 
 
 def test_an_interrupted_dump_is_repeated():

@@ -31,9 +31,9 @@ def spoil(path, how):
 def reads(monkeypatch):
     counted, original = Counter(), PolledFile._read
 
-    def counting(file):
+    def counting(file, *arguments):
         counted[os.path.basename(file._path)] += 1
-        return original(file)
+        return original(file, *arguments)
 
     monkeypatch.setattr(PolledFile, "_read", counting)
     return counted

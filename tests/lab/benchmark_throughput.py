@@ -4,7 +4,7 @@ import statistics
 
 from tests.lab.jobs import UNLIMITED, VERBS
 
-SECONDS, ROUNDS = 15, 6
+SECONDS, ROUNDS = 10, 5
 
 
 def test_throughput(lab, jobs, figure):

@@ -35,7 +35,7 @@ class Job:
 
     def wait_for(self, key, count=1):
         while len(found := [event for event in self.events if key in event]) < count:
-            at, line = self._lines.get(timeout=120)
+            at, line = self._lines.get(timeout=90)
             assert line is not None, f"the job ended without {key!r}:\n{''.join(self.other_output)}"
             if line.startswith("{"):
                 self.events.append(json.loads(line) | {"at": at})

@@ -164,12 +164,15 @@ def test_storage_over_rdma_does_not_clear_a_fallback(lab, jobs, figure):
     lab.n2.run(
         "mkdir -p /srv/nfs && mount -t tmpfs none /srv/nfs && chmod 777 /srv/nfs && modprobe rpcrdma"
         " && echo '/srv/nfs *(rw,insecure,fsid=0,no_subtree_check)' > /etc/exports"
-        " && printf '[nfsd]\\nrdma=20049\\ngrace-time=10\\nlease-time=10\\n' > /etc/nfs.conf && systemctl restart nfs-server"
+        " && printf '[nfsd]\\nrdma=20049\\ngrace-time=10\\nlease-time=10\\n' > /etc/nfs.conf"
+        " && systemctl restart nfs-server"
     )
     jobs.callback(lab.n2.run, "systemctl stop nfs-server; umount /srv/nfs")
     lab.n1.run(f"mount -t nfs4 -o proto=rdma,port=20049 {lab.n2.fabric_address}:/ /mnt && echo > /mnt/ready")
     jobs.callback(lab.n1.run, "umount -f -l /mnt")
-    writing = "while [ -e /mnt/ready ] && [ ! -e {stop} ]; do dd if=/dev/zero of=/mnt/out bs=1M count=64 oflag=direct status=none; done"
+    writing = (
+        "while [ ! -e {stop} ]; do dd if=/dev/zero of=/mnt/out bs=1M count=64 oflag=direct status=none; done"
+    )
     exchange = "python3 /lab/exchange.py --seconds 280 --until {stop} --pause 0.1"
     job = jobs.submit(f"sh -c '{writing} & {exchange} 7<>/dev/infiniband/uverbs0; wait'")
     job.wait_for("started", 2)

@@ -13,7 +13,7 @@ from ibexporter.kernel import ethtool, rdma_netlink
 print(json.dumps([rdma_netlink.RdmaNetlink("rxe0").statistics(1), ethtool.read_statistics("eth1")]))
 EOF
 """
-TOOLS = "rdma --json statistic show link rxe0/1; ethtool -S eth1"
+TOOLS = "rdma statistic show link rxe0/1; ethtool -S eth1"
 
 
 def load(lab, jobs, seconds):
@@ -35,8 +35,8 @@ def test_netlink_equals_rdma_statistic_and_the_ioctl_equals_ethtool(lab, jobs):
         return before == after and (before, json.loads(ours))
 
     theirs, (statistics, interface) = wait_for(while_nothing_moves, seconds=120)
-    (rdma,) = json.loads(theirs.splitlines()[0])
-    assert statistics == {name: value for name, value in rdma.items() if name not in ("ifname", "port")}
+    rdma = theirs.partition("NIC statistics")[0].split()[2:]
+    assert statistics == dict(zip(rdma[::2], map(int, rdma[1::2]), strict=True))
     assert statistics["sent_bytes"] > 6e6
     assert interface == [
         [name, int(value)] for name, value in re.findall(r"^ +(\S+): (\d+)$", theirs, re.MULTILINE)

@@ -3,7 +3,6 @@
 set -eu
 client=${7:-n1}
 run="ib_$1_bw -d rxe0 -x 1 -F -p $2 -s $3 -n $4 -t 4 -Q 1"
-[ "$1" = write ] || run="$run -e"
 echo '{"ready": true}'
 if [ "$(hostname)" = "$client" ]; then
     until [ -e "$6" ]; do sleep 0.2; done
