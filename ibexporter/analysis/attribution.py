@@ -84,6 +84,10 @@ class PortLedger:
         moved = step.bytes or (0, 0)
         self._leave(IPOIB, step.ipoib)
         self._bytes_since_listing += sum(moved)
+        if not (step.holders or self._holders or step.listing or step.unseen_holders or any(self.pending)):
+            self._leave(NO_JOB, moved)
+            self._held_is_all &= not any(moved)
+            return outcome
         if not any(self._held):
             self._held_since = step.time
         self._held = add(self._held, moved)
@@ -131,7 +135,8 @@ class PortLedger:
             return None
         packets = sum(listing.packets)
         surplus = max(0, packets - sum(map(sum, activity.packets.values())))
-        unmeasured = activity.unmeasured
+        # Queue pairs that have gone may be those of a job that ended long ago.
+        unmeasured = frozenset(o for o in activity.unmeasured if o in holders or isinstance(o, Outsider))
         if step.hides_queue_pairs:
             unmeasured |= holders
         if surplus >= SEQUENCE_RANGE:  # someone's sequence may have gone all the way round

@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+from functools import lru_cache
 
 ATTRIBUTE_SIZE = 4096
 
@@ -41,6 +42,7 @@ def read_text(path: str, limit: int = ATTRIBUTE_SIZE) -> str:
         return ""
 
 
+@lru_cache(maxsize=256)
 def leading_number(text: str) -> int | None:
     """The number that starts `4: ACTIVE`, `0x12a` or `-1`."""
     match = _LEADING_NUMBER.match(text)
@@ -73,13 +75,14 @@ def read_link(path: str) -> str:
 class PolledFile:
     """An attribute that is read again and again through one descriptor, and rarely once it fails."""
 
-    __slots__ = ("_descriptor", "_failures", "_live", "_path", "_retry_at")
+    __slots__ = ("_data", "_descriptor", "_failures", "_live", "_path", "_retry_at", "_value")
 
     def __init__(self, path: str, live: bool) -> None:
         self._descriptor = -1
         self._path = path
         self._live = live
-        self._failures = 0
+        self._failures = self._value = 0
+        self._data: bytes | None = None
         self._retry_at = 0.0
 
     def __del__(self) -> None:
@@ -95,16 +98,22 @@ class PolledFile:
 
     def count(self, now: float, unreplaced: bool = False) -> int | None:
         """`unreplaced` says that the caller knows the file to be the one that was opened."""
-        if now < self._retry_at:
-            return None
         try:
-            value = int(self._read(unreplaced))
+            if self._descriptor >= 0 and (unreplaced or self._live):
+                data = os.pread(self._descriptor, 64, 0)
+                if data == self._data:
+                    return self._value
+            elif now < self._retry_at:
+                return None
+            else:
+                data = self._read()
+            value = int(data)
         except (OSError, ValueError):
             value = -1
         if not 0 <= value < 2**64:
             self._fail(now)
             return None
-        self._failures = 0
+        self._data, self._value, self._failures = data, value, 0
         return value
 
     def text(self, now: float) -> str:
@@ -118,9 +127,9 @@ class PolledFile:
         self._failures = 0
         return decode(data).strip()
 
-    def _read(self, unreplaced: bool = False) -> bytes:
+    def _read(self) -> bytes:
         # Outside a real sysfs, a file can be replaced under an open descriptor.
-        if self._descriptor >= 0 and (self._live or unreplaced or os.fstat(self._descriptor).st_nlink):
+        if self._descriptor >= 0 and (self._live or os.fstat(self._descriptor).st_nlink):
             return os.pread(self._descriptor, 64, 0)
         self._close()
         self._descriptor = os.open(self._path, os.O_RDONLY)

@@ -12,7 +12,7 @@ def list_devices(sysfs: Root) -> dict[str, int]:
     """Each device's name and inode. A device that is deleted and added again has a new inode."""
     try:
         with os.scandir(f"{sysfs.path}/class/infiniband") as entries:
-            return {entry.name: entry.inode() for entry in entries if os.path.isdir(entry)}
+            return {entry.name: entry.inode() for entry in entries}
     except (FileNotFoundError, NotADirectoryError):
         return {}
 

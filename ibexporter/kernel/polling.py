@@ -66,8 +66,9 @@ class TrafficCounter:
     @property
     def stuck(self) -> str:
         """The name of the counter that is at its ceiling, if no other route stands in for it."""
-        routes = [self._route] if self._route else self.routes
-        return next((route.counter.name for route in routes if route.stuck), "")
+        if self._route:
+            return self._route.counter.name if self._route.stuck else ""
+        return next((route.counter.name for route in self.routes if route.stuck), "")
 
     def _switch(self, now: float) -> int | None:
         for route in self.routes:

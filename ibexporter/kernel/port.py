@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ibexporter.kernel import counters, identity, polling
@@ -94,6 +94,7 @@ class Timer:
         self.next = -math.inf
 
 
+@lru_cache(maxsize=64)
 def parse_link(state: str, physical_state: str, rate: str) -> Link:
     states = leading_number(state), leading_number(physical_state)
     if match := _RATE.match(rate):

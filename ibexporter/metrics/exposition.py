@@ -1,7 +1,7 @@
 """Encodes snapshots, redoing only what has changed since the last one.
 
 prometheus-client writes each family's headers and series names, escaping included. That text is kept as a
-template, so a new sample only has its numbers filled in. Each section is compressed on its own, and reused whole.
+template, so a new sample only has its numbers filled in. What has not changed stays compressed.
 """
 
 import struct
@@ -16,7 +16,7 @@ from prometheus_client.openmetrics import exposition as open_format
 
 from ibexporter.analysis.snapshot import Snapshot
 from ibexporter.metrics import views
-from ibexporter.metrics.families import Family, Rows
+from ibexporter.metrics.families import Family
 
 GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 
@@ -51,15 +51,16 @@ class _FamilyText:
         self._lines: dict[tuple[str, ...], str] = {}
         self._labels: tuple[tuple[str, ...], ...] = ()
         self._template = ""
-        self._rows: Rows = ()
+        self._columns: views.Columns | None = None
         self._text = b""
+        self.has_moved = False
 
-    def render(self, rows: Rows) -> bytes:
-        if rows != self._rows:
-            labels, values = zip(*rows, strict=True)
-            if labels != self._labels:
-                self._make_template(labels)
-            self._rows, self._text = rows, (self._template % values).encode()
+    def render(self, columns: views.Columns) -> bytes:
+        if columns != self._columns:
+            if columns.labels != self._labels:
+                self._make_template(columns.labels)
+            self.has_moved = self._columns is not None
+            self._columns, self._text = columns, (self._template % columns.values).encode()
         return self._text
 
     def _make_template(self, labels: tuple[tuple[str, ...], ...]) -> None:
@@ -78,6 +79,21 @@ class _FamilyText:
         self._template = "".join((f"{help_line}\n{type_line}\n", *self._lines.values()))
 
 
+class _Chunk:
+    def __init__(self) -> None:
+        self.text = b""
+        self._deflated: bytes | None = None
+
+    def set(self, text: bytes) -> None:
+        if text != self.text:
+            self.text, self._deflated = text, None
+
+    def deflated(self) -> bytes:
+        if self._deflated is None:
+            self._deflated = _deflate(self.text, zlib.Z_SYNC_FLUSH) if self.text else b""
+        return self._deflated
+
+
 class _Section:
     """The families that one view makes of some parts of the snapshot."""
 
@@ -89,25 +105,21 @@ class _Section:
         self._form = form
         self._parts: object = None
         self._families: dict[Family, _FamilyText] = {}
-        self._deflated: bytes | None = None
-        self.text = b""
+        # The families that have never changed, and those that have.
+        self.chunks = (_Chunk(), _Chunk())
 
     def update(self, snapshot: Snapshot) -> None:
         parts = self._parts_of(snapshot)
         if parts != self._parts:
-            series = {family: rows for family, rows in self._view(*parts).items() if rows}
-            self._families = {
-                family: self._families.get(family) or _FamilyText(family, self._form) for family in series
-            }
-            text = b"".join([self._families[family].render(rows) for family, rows in series.items()])
-            if text != self.text:
-                self.text, self._deflated = text, None
+            earlier, self._families = self._families, {}
+            texts: tuple[list[bytes], ...] = ([], [])
+            for family, columns in self._view(*parts).items():
+                known = self._families[family] = earlier.get(family) or _FamilyText(family, self._form)
+                text = known.render(columns)
+                texts[known.has_moved].append(text)
+            for chunk, pieces in zip(self.chunks, texts, strict=True):
+                chunk.set(b"".join(pieces))
         self._parts = parts
-
-    def deflated(self) -> bytes:
-        if self._deflated is None:
-            self._deflated = _deflate(self.text, zlib.Z_SYNC_FLUSH)
-        return self._deflated
 
 
 def _deflate(data: bytes, flush: int) -> bytes:
@@ -125,7 +137,7 @@ class Encoder:
         self._last_block = _deflate(form.ending, zlib.Z_FINISH)
         self._sections = [
             _Section(views.inventory, lambda s: (s.devices, s.lost_devices, s.ports, s.simulated), form),
-            _Section(views.slow_counters, lambda s: (s.counters,), form),
+            _Section(views.SlowCounters(), lambda s: (s.counters,), form),
             _Section(views.traffic, lambda s: (s.traffic,), form),
             _Section(views.job_states, lambda s: ([job.state for job in s.jobs], job_labels), form),
             _Section(views.job_traffic, lambda s: (s.jobs,), form),
@@ -135,10 +147,9 @@ class Encoder:
     def encode(self, snapshot: Snapshot, compress: bool) -> bytes:
         for section in self._sections:
             section.update(snapshot)
-        text = b"".join([*(section.text for section in self._sections), self._ending])
+        chunks = [chunk for section in self._sections for chunk in section.chunks]
+        text = b"".join([*(chunk.text for chunk in chunks), self._ending])
         if not compress:
             return text
         trailer = struct.pack("<II", zlib.crc32(text), len(text) & 0xFFFFFFFF)
-        return b"".join(
-            [GZIP_HEADER, *(section.deflated() for section in self._sections), self._last_block, trailer]
-        )
+        return b"".join([GZIP_HEADER, *(chunk.deflated() for chunk in chunks), self._last_block, trailer])

@@ -2,7 +2,9 @@
 
 import platform
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 from ibexporter import __version__
 from ibexporter.analysis.bursts import BANDS
@@ -16,7 +18,19 @@ from ibexporter.metrics.families import Family, Rows
 from ibexporter.printable import printable
 from ibexporter.records import RX, TX
 
-Series = Mapping[Family, Rows]
+
+class Columns(NamedTuple):
+    """A family's series, as the encoder takes them."""
+
+    labels: tuple[tuple[str, ...], ...]
+    values: tuple[float, ...]
+
+
+Series = Mapping[Family, Columns]
+
+
+def _columns(table: Mapping[Family, Rows]) -> Series:
+    return {family: Columns(*zip(*rows, strict=True)) for family, rows in table.items() if rows}
 
 
 def _table() -> defaultdict[Family, list[tuple[tuple[str, ...], float]]]:
@@ -59,18 +73,31 @@ def inventory(
         rows[f.SL_TO_VL] += [
             ((*port.id, str(level), str(lane)), 1) for level, lane in enumerate(port.tables.sl_to_vl)
         ]
-    return rows
+    return _columns(rows)
 
 
-def slow_counters(owners: Sequence[CounterValues]) -> Series:
-    rows = _table()
-    for owner in owners:
-        labels = tuple(owner.id) if owner.id.number else (owner.id.device,)
-        for counter, value in owner.values.items():
-            rows[f.OF_QUANTITY[counter.quantity]].append(
-                ((*labels, counter.index) if counter.index else labels, value)
-            )
-    return rows
+class SlowCounters:
+    """Most series are here, and the set of them seldom changes. So where each value goes is worked out once."""
+
+    def __init__(self) -> None:
+        self._layout: object = None
+        self._positions: Series = {}
+
+    def __call__(self, owners: Sequence[CounterValues]) -> Series:
+        layout = [(owner.id, *owner.values) for owner in owners]
+        if layout != self._layout:
+            rows, position = _table(), count()
+            for owner in owners:
+                labels = tuple(owner.id) if owner.id.number else (owner.id.device,)
+                for counter in owner.values:
+                    own_labels = (*labels, counter.index) if counter.index else labels
+                    rows[f.OF_QUANTITY[counter.quantity]].append((own_labels, next(position)))
+            self._layout, self._positions = layout, _columns(rows)
+        value_at: Callable[[Any], float] = [*chain(*(owner.values.values() for owner in owners))].__getitem__
+        return {
+            family: Columns(labels, tuple(map(value_at, positions)))
+            for family, (labels, positions) in self._positions.items()
+        }
 
 
 def traffic(ports: Sequence[PortTraffic]) -> Series:
@@ -90,7 +117,7 @@ def traffic(ports: Sequence[PortTraffic]) -> Series:
             for reason, amount in port.unattributed.items()
         ]
         rows[f.PENDING[d]] = [(port.id, port.pending[d]) for port, _ in counting if port.pending[d]]
-    return rows
+    return _columns(rows)
 
 
 def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Series:
@@ -120,7 +147,7 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
         rows[f.JOB_REQUEST_FAULT] += [
             ((job.id, code), 1) for code in sorted({fault.code for fault in job.request_faults})
         ]
-    return rows
+    return _columns(rows)
 
 
 def job_traffic(jobs: Sequence[JobView]) -> Series:
@@ -136,22 +163,23 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
         ]
         rows[f.JOB_LANES[d]] = [((j.state.id, *r.port, r.lane), r.bytes[d]) for j in jobs for r in j.lanes]
         rows[f.JOB_TCP[d]] = [((j.state.id, r.peer, r.interface), r.bytes[d]) for j in jobs for r in j.tcp]
-    return rows
+    return _columns(rows)
 
 
 def exporter(snapshot: Snapshot) -> Series:
     sources = [((source.name, source.device), source) for source in snapshot.sources]
     process = snapshot.process
-    return {
+    rows: dict[Family, Rows] = {
         f.SAMPLED: [((), round(snapshot.wall_time, 3))],
         f.SOURCE_SUCCESS: [(labels, int(source.success)) for labels, source in sources],
         f.SOURCE_STALE: [(labels, int(source.stale)) for labels, source in sources],
         f.SOURCE_DURATION: [(labels, round(source.duration, 4)) for labels, source in sources],
         f.SOURCE_AGE: [(labels, round(source.age)) for labels, source in sources],
         f.SOURCE_ERRORS: [(labels, source.errors) for labels, source in sources],
-        f.UNRECOGNISED: [((name,), count) for name, count in snapshot.unrecognised.items()],
+        f.UNRECOGNISED: [((name,), number) for name, number in snapshot.unrecognised.items()],
         f.OVER_LIMIT: [((), snapshot.jobs_over_limit)],
         f.CPU: [((), round(process.cpu_seconds, 3))],
         f.MEMORY: [((), process.resident_bytes)],
         f.STARTED: [((), round(process.started, 3))],
     }
+    return _columns(rows)

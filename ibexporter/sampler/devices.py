@@ -1,5 +1,6 @@
 """Keeps a reader for each device there is."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -92,6 +93,9 @@ class DeviceSampler:
             if name in before and before[name].inode == inode:
                 self._devices[name] = before[name]
             elif self._selection.wants(name):
+                if not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
+                    self._listed = {}  # a dangling link: look again next time
+                    continue
                 reader = DeviceReader(self._sysfs, self._procfs.path, entry, self._options)
                 self._devices[name] = _Device(inode, reader, Source("device", name))
         self.present = frozenset(self._devices)

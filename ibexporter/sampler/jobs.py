@@ -45,7 +45,7 @@ class _Entry:
                 cost * min(5 << self.prompts, 1 / PROMPTED_SHARE), max(PROMPTED_PAUSE, 20 * cost)
             )
         # A young job is still starting its ranks.
-        young = max((now - self.first_seen) / 2, 20 * cost)
+        young = max((now - self.first_seen) / 2, 50 * cost)
         return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)
 
 

@@ -19,7 +19,8 @@ Result = TypeVar("Result")
 # A source has one read under way at most, so threads only pile up where sources are stuck.
 MOST_THREADS = 256
 SPARE_THREADS = 2
-SLOW_SECONDS = 0.02
+# Another thread joins when fewer reads than this have begun in this time.
+SLOW_READS, SLOW_SECONDS = 4, 0.02
 STALE_SECONDS = 10
 
 
@@ -101,9 +102,12 @@ class Workers:
         """Runs what is queued. A read that takes longer goes on, and its result is taken later."""
         deadline = time.monotonic() + patience
         with self._lock:
+            queued = None
             while self._awaited and (left := deadline - time.monotonic()) > 0:
-                if self._queue:
+                # Quick reads only get in each other's way on several threads.
+                if self._queue and (queued is None or queued - len(self._queue) < SLOW_READS):
                     self._add_thread()
+                queued = len(self._queue)
                 self._work_done.wait(min(left, SLOW_SECONDS) if self._queue else left)
             self._awaited = {source for source, _ in self._queue}
 

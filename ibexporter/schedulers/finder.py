@@ -72,7 +72,8 @@ class JobFinder:
             self._hosts = {
                 path for path in walk.jobs if any(home.startswith(f"{path}/") for home in walk.homes)
             }
-            self._next_search = now + min(walk.directories / DIRECTORIES_PER_SECOND, LONGEST_PAUSE)
+            pause = LONGEST_PAUSE if walk.homes else walk.directories / DIRECTORIES_PER_SECOND
+            self._next_search = now + min(pause, LONGEST_PAUSE)
         else:
             walk = self._walk(self._homes, thorough=False)
         # With cgroup v1 a job has one cgroup under each controller.
@@ -141,11 +142,12 @@ class JobFinder:
     def _scan_processes(self, now: float) -> None:
         self._table.refresh()
         processes = self._table.processes
-        # Without cgroups, Slurm's jobs must be found as promptly as with them.
-        uses_slurm = any(status.name == "slurmd" for status in processes.values())
-        pause = len(processes) / PROCESSES_PER_SECOND
-        self._next_scan = now + min(pause, 3 if uses_slurm else LONGEST_PAUSE)
         has_cgroups = any(slurm.SLURM.home.search(home) for home in self._homes)
+        # Without cgroups, Slurm's jobs must be found almost as promptly as with them.
+        longest = 3 if any(status.name == "slurmd" for status in processes.values()) else LONGEST_PAUSE
+        self._next_scan = now + (
+            LONGEST_PAUSE if has_cgroups else min(len(processes) / PROCESSES_PER_SECOND, longest)
+        )
         self._without_cgroups = (
             [] if has_cgroups else list(slurm.jobs_without_cgroups(self._procfs, self._table))
         )

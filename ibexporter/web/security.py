@@ -97,7 +97,11 @@ class WebConfig(Section, frozen=True):
     @property
     def protections(self) -> tuple[object, ...]:
         tls = self.tls_server_config
-        return tls and tls.client_auth_type, tls and bool(tls.client_allowed_sans), bool(self.basic_auth_users)
+        return (
+            tls and tls.client_auth_type,
+            tls and bool(tls.client_allowed_sans),
+            bool(self.basic_auth_users),
+        )
 
     def __post_init__(self) -> None:
         _refuse_unsupported(self, "rate_limit")
@@ -185,7 +189,9 @@ class Security:
         tls = config.tls_server_config
         # A file that is half written must not open the door.
         if not may_switch and config.protections != self.config.protections:
-            raise UsageError(f"{self._path}: turning TLS, client certificates or passwords on or off takes a restart")
+            raise UsageError(
+                f"{self._path}: turning TLS, client certificates or passwords on or off takes a restart"
+            )
         if not any(config.protections):
             log.warning("%s sets neither TLS nor passwords", self._path)
         try:

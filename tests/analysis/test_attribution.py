@@ -201,6 +201,20 @@ def test_a_job_that_has_ended_is_not_paid_from_later_jobs_bytes():
     assert [port.given(job) for job in (1, 2)] == owed
 
 
+def test_queue_pairs_that_went_unseen_with_their_job_earn_it_nothing_later():
+    port = share([[(5_000, MIB)], [(1_000, MIB)]])
+    owed = port.given(1)
+    port.end(2)
+    port.tick()
+    port.end(1)
+    port.tick(listable=False)
+    port.start(3)
+    port.start(4)
+    port.bytes[0] += 160
+    port.tick()
+    assert port.given(1) == owed
+
+
 def test_hidden_queue_pairs_are_not_given_to_a_neighbour():
     port = Simulation(hides_queue_pairs=True)
     listed, hidden = port.queue(1), port.queue(2, listed=False)

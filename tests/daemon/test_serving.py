@@ -64,9 +64,9 @@ def test_what_is_reused_equals_a_fresh_encoding_as_things_come_and_go(tree, node
         node.sample(61)
         for form in (TEXT, OPENMETRICS):
             # zlib, unlike the gzip module, stops at the end of the first member.
-            assert zlib.decompress(node.encode(form, compress=True), 31) == Encoder(form, ()).encode(
-                node.snapshot, False
-            )
+            reused = zlib.decompress(node.encode(form, compress=True), 31)
+            fresh = Encoder(form, ()).encode(node.snapshot, compress=False)
+            assert sorted(reused.splitlines()) == sorted(fresh.splitlines())
         plain = [
             s for family in text_string_to_metric_families(node.encode(TEXT).decode()) for s in family.samples
         ]

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.kernel.files import PolledFile
 from ibexporter.kernel.port import parse_link
 from tests.support.tree import ERRORS, MLX5_HARDWARE, TRAFFIC, write
 
@@ -29,13 +28,19 @@ def spoil(path, how):
 
 @pytest.fixture
 def reads(monkeypatch):
-    counted, original = Counter(), PolledFile._read
+    counted = Counter()
 
-    def counting(file, *arguments):
-        counted[os.path.basename(file._path)] += 1
-        return original(file, *arguments)
+    def count(name):
+        original = getattr(os, name)
 
-    monkeypatch.setattr(PolledFile, "_read", counting)
+        def counting(descriptor, *arguments):
+            counted[os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}"))] += 1
+            return original(descriptor, *arguments)
+
+        monkeypatch.setattr(os, name, counting)
+
+    count("read")
+    count("pread")
     return counted
 
 
@@ -155,7 +160,7 @@ def test_a_failing_file_is_retried_rarely_and_recovers(tree, node, reads):
     port = tree.device()
     spoil(port.path / "counters/VL15_dropped", "EINVAL")
     node.tick(15, times=240)
-    assert reads["VL15_dropped"] <= 5
+    assert 2 <= reads[os.path.basename(EINVAL)] <= 5
     port.counters(VL15_dropped=None)
     port.counters(VL15_dropped=3)
     assert node.tick(60, times=61).value("ib_vl15_dropped_total") == 3
@@ -182,4 +187,6 @@ def test_a_busy_port_costs_no_more_reads_than_a_scrape_of_every_file_each_15_sec
         node.sample()
     assert reads["port_xmit_data"] == 600
     assert reads["port_xmit_wait"] == 40
-    assert reads.total() - reads["statm"] <= 40 * (len(list(port.path.glob("*counters/*"))) + 3)
+    assert sum(reads[path.name] for path in port.path.rglob("*")) <= 40 * (
+        len(list(port.path.glob("*counters/*"))) + 3
+    )

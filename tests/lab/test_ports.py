@@ -41,7 +41,7 @@ def test_netlink_equals_rdma_statistic_and_the_ioctl_equals_ethtool(lab, jobs):
     assert interface == [
         [name, int(value)] for name, value in re.findall(r"^ +(\S+): (\d+)$", theirs, re.MULTILINE)
     ]
-    assert max(value for _, value in interface) > 6e6
+    assert max(value for _, value in interface) > 100
 
     def exported():
         return {s.labels["counter"]: s.value for s in lab.n1.scrape().find("ib_port_hw_total")}

@@ -11,6 +11,8 @@ KIB = 1024
 DIRECTIONS = ("transmitted", "received")
 # Soft-RoCE's IP, UDP and InfiniBand headers.
 HEADERS = 44
+# Each job's messages a second.
+TWO, FOUR = (80, 15), (40, 28, 18, 12)
 
 
 class Run:
@@ -85,7 +87,13 @@ def run(lab, jobs):
     return Run(lab, jobs)
 
 
-@pytest.mark.parametrize("pauses", [(0, 0.1), (0.03, 0.06, 0.1, 0.15)], ids=["two", "four"])
+def exhaustive(*values, name):
+    return pytest.param(*values, id=name, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    "pauses", [pytest.param((0, 0.06), id="two"), exhaustive((0.03, 0.06, 0.1, 0.15), name="four")]
+)
 def test_mpi(lab, run, figure, pauses):
     for pause in pauses:
         run.mpi(pause)
@@ -93,8 +101,15 @@ def test_mpi(lab, run, figure, pauses):
     run.check(figure, lambda job: [(node, direction) for node in lab.nodes for direction in DIRECTIONS])
 
 
-@pytest.mark.parametrize("rates", [(80, 15), (40, 28, 18, 12)], ids=["two", "four"])
-@pytest.mark.parametrize("test", ["write", "send", "read"])
+@pytest.mark.parametrize(
+    ("test", "rates"),
+    [
+        pytest.param("read", FOUR, id="read-four"),
+        exhaustive("read", TWO, name="read-two"),
+        *(exhaustive(test, TWO, name=f"{test}-two") for test in ("write", "send")),
+        *(exhaustive(test, FOUR, name=f"{test}-four") for test in ("write", "send")),
+    ],
+)
 def test_perftest(lab, run, figure, test, rates):
     for rate in rates:
         run.perftest(test, 64 * KIB, rate)
@@ -131,6 +146,7 @@ def test_tiny_beside_large_messages(lab, run, figure):
     check_nobody_gets_too_much(lab, run, figure, on_the_wire)
 
 
+@pytest.mark.exhaustive
 def test_read_beside_write(lab, run, figure):
     reading, writing = run.perftest("read", 64 * KIB, 30), run.perftest("write", 64 * KIB, 60)
     run.go()
