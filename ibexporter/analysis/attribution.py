@@ -1,60 +1,28 @@
 """Gives each byte of a port to exactly one job, or to one reason why it is no job's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ibexporter.analysis.queue_pairs import SEQUENCE_RANGE, Activity, Outsider, Owner, QueuePairs
+from ibexporter.analysis.proof import NO_PROOF, Proof, Witness
+from ibexporter.analysis.queue_pairs import SEQUENCE_RANGE, Outsider, Owner, QueuePairs
 from ibexporter.analysis.sharing import HOLD_SECONDS, Sharing
-from ibexporter.analysis.split import Evidence, Packet, split
-from ibexporter.kernel.rdma_netlink import QueuePair
-from ibexporter.records import RX, TX, Pair, Record, add, subtract
+from ibexporter.analysis.split import Evidence, split
+from ibexporter.analysis.step import Listing, Step
+from ibexporter.records import RX, TX, Pair, add, subtract
 
 EXCLUSIVE, ESTIMATED = "exclusive", "estimated"
 SHARED, NO_JOB, IPOIB, UNREADABLE = "shared", "no_job", "ipoib", "unreadable"
 
 # Packets that a queue pair can have numbered while the port has not yet counted them.
 IN_FLIGHT = 128
-# Bytes per second that a port may carry, unattributed, without a holder's being idle coming into doubt.
-DOUBTFUL_RATE = 100_000
-
-
-class Listing(Record, frozen=True):
-    pairs: Sequence[QueuePair]
-    packets: Pair | None  # the port's advance since the last listing, without IPoIB's
-    seconds: float = 0  # that it took
-
-
-class Step(Record, frozen=True):
-    """What happened on a port since its last reading."""
-
-    time: float
-    bytes: Pair | None  # without IPoIB's; None if the port cannot count them
-    holders: frozenset[str]
-    packet: Packet
-    ipoib: Pair = (0, 0)
-    listing: Listing | None = None
-    listing_period: float = math.inf
-    hides_queue_pairs: bool = False
-    counts_sequence: bool = True
-    # Whether a job that cannot be read might hold the device too.
-    unseen_holders: bool = False
-    # Whether a verdict waits to know if a holder's own queue pairs move.
-    proof_wanted: bool = False
+QUIET_SECONDS = 0.9
 
 
 @dataclass
 class Outcome:
     credits: list[tuple[str, str, Pair]] = field(default_factory=list)  # job, attribution, bytes
-    # Bytes per second that each job's own queue pairs show.
-    proven: Mapping[Owner, float] = field(default_factory=dict)
-    # Bytes per second that no listed queue pair explains, and the jobs that could have hidden them.
-    unexplained: float = 0
-    may_hide: frozenset[Owner] = frozenset()
-    # Jobs whose queue pairs may be moving, where the listing that would tell is yet to come.
-    awaiting_proof: frozenset[Owner] = frozenset()
-    # Jobs that may be using the port, where nothing can show whether they are.
-    in_doubt: frozenset[Owner] = frozenset()
+    proof: Proof = NO_PROOF
 
 
 class PortLedger:
@@ -64,15 +32,14 @@ class PortLedger:
         self._queue_pairs = QueuePairs()
         self._sharing = Sharing()
         self._holders: frozenset[str] = frozenset()
-        self._time = self._listed_at = 0.0
+        self._time = self._listed_at = self._moved_at = 0.0
         self._listing_seconds = 0.0
         self._bytes_since_listing = 0
         # Bytes that wait for the next listing, and whether they are all that moved since the last one.
         self._held: Pair = (0, 0)
         self._held_since = 0.0
         self._held_is_all = False
-        self._rates: Mapping[Owner, float] | None = None
-        self._unexplained_rate = 0.0
+        self._witness = Witness(self._queue_pairs)
 
     @property
     def pending(self) -> Pair:
@@ -105,17 +72,18 @@ class PortLedger:
         self._held_is_all |= step.listing is not None
         self._holders = holders if any(self._held) else step.holders
 
-        is_over = not contested or (step.bytes is not None and not any(moved))
+        if any(moved) or step.bytes is None:
+            self._moved_at = step.time
+        is_over = not contested or step.time - self._moved_at > QUIET_SECONDS
         self._leave(SHARED, self._sharing.give_up(math.inf if is_over else step.time - HOLD_SECONDS))
 
-        needs_proof = (step.proof_wanted or step.bytes is None) and not step.holders.isdisjoint(
-            self._queue_pairs.owners
-        )
+        has_queue_pairs = not step.holders.isdisjoint(self._queue_pairs.owners)
+        needs_proof = has_queue_pairs and (step.proof_wanted or step.bytes is None)
         self.wants_listing = bool(step.holders) and (contested or needs_proof) and step.counts_sequence
         if not self.wants_listing:
-            self._rates = None
+            self._witness.forget()
         if step.holders and (any(moved) or step.bytes is None):
-            self._weigh(step, sum(moved) / seconds if seconds > 0 else 0, outcome)
+            outcome.proof = self._witness.testify(step, sum(moved) / seconds if seconds > 0 else 0)
         return outcome
 
     def _take_listing(
@@ -130,7 +98,8 @@ class PortLedger:
         if not step.counts_sequence:
             return None
         if self._held_is_all or self.wants_listing:
-            self._note_rates(step, activity, carried, min(seconds, max(1, 2 * step.listing_period)) or 1)
+            # An idle port is not listed, and that time does not count.
+            self._witness.see(step, activity, carried, min(seconds, max(1, 2 * step.listing_period)) or 1)
         if not self._held_is_all or listing.packets is None:
             return None
         packets = sum(listing.packets)
@@ -146,23 +115,15 @@ class PortLedger:
             self._held, listing.packets, activity.packets, unmeasured, surplus if unmeasured else 0, skew
         )
 
-    def _note_rates(self, step: Step, activity: Activity, carried: int, seconds: float) -> None:
-        most = {owner: sum(packets) * step.packet.full for owner, packets in activity.packets.items()}
-        limit = math.inf if step.bytes is None else carried
-        self._rates = {owner: min(amount, limit) / seconds for owner, amount in most.items()}
-        # A twentieth more covers acknowledgements and skew.
-        self._unexplained_rate = max(0, carried - 1.05 * sum(most.values())) / seconds
-
     def _settle_by_evidence(
         self, step: Step, holders: frozenset[str], evidence: Evidence, outcome: Outcome
     ) -> None:
         involved = evidence.queues.keys() | evidence.unmeasured
-        most = (sum(map(sum, evidence.queues.values())) + evidence.skew) * (
-            step.packet.full + step.packet.empty
-        )
+        packets = sum(map(sum, evidence.queues.values())) + evidence.skew
+        is_explained = sum(self._held) <= packets * (step.packet.full + step.packet.empty)
         if len(holders) == 1 and involved <= holders:
             shares: Mapping[Owner, Pair] = dict.fromkeys(holders, self._held)
-        elif len(involved) == 1 and (evidence.unmeasured or sum(self._held) <= most):
+        elif len(involved) == 1 and (evidence.unmeasured or is_explained):
             shares = dict.fromkeys(involved, self._held)
         elif len(holders) == 1:
             shares = split(evidence, step.packet)
@@ -186,46 +147,17 @@ class PortLedger:
         self._sharing.pause()
         owners = self._queue_pairs.owners
         # Where the kernel lists them all, a holder with no queue pair on this port has not used it.
-        if (
-            len(holders) > 1
-            and step.listing
-            and not step.hides_queue_pairs
-            and len(owners) == 1 <= len(owners & holders)
-        ):
+        all_are_listed = step.listing and not step.hides_queue_pairs
+        if all_are_listed and len(owners) == 1 and owners < holders:
             self._pay(dict.fromkeys(owners, amount), ESTIMATED, outcome)
         elif step.unseen_holders:
             self._leave(UNREADABLE, amount)
         elif not holders:
             self._leave(NO_JOB, amount)
-        elif len(holders) == 1 and not measurable and not self._others_were_busy(holders):
+        elif len(holders) == 1 and not measurable and not self._witness.saw_others_busy(holders):
             self._pay(dict.fromkeys(holders, amount), EXCLUSIVE, outcome)
         else:
             self._leave(SHARED, amount)
-
-    def _others_were_busy(self, holders: frozenset[str]) -> bool:
-        """By the last measurement, where listings are too dear to have one for these bytes."""
-        if self._rates is None:
-            return False
-        others = sum(rate for owner, rate in self._rates.items() if owner not in holders)
-        return others > 0.01 * (sum(self._rates.values()) + self._unexplained_rate)
-
-    def _weigh(self, step: Step, rate: float, outcome: Outcome) -> None:
-        ready = self._queue_pairs.ready_owners
-        can_list = step.listing_period < math.inf
-        if step.hides_queue_pairs:
-            outcome.may_hide = step.holders
-        elif not step.counts_sequence:
-            outcome.may_hide = ready
-        if self._rates is not None:
-            outcome.proven, outcome.unexplained = self._rates, self._unexplained_rate
-        else:
-            outcome.unexplained = rate
-            if can_list and step.counts_sequence:
-                outcome.awaiting_proof = step.holders & ready
-                if len(step.holders) == 1 and self._queue_pairs.owners == step.holders:
-                    outcome.proven = dict.fromkeys(ready, rate)  # nobody else has a queue pair here
-        if step.bytes is None or (outcome.unexplained > DOUBTFUL_RATE and len(step.holders) > 1):
-            outcome.in_doubt = outcome.may_hide if can_list else step.holders
 
     def _pay(self, shares: Mapping[Owner, Pair], attribution: str, outcome: Outcome) -> None:
         for owner, amount in shares.items():

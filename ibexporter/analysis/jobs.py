@@ -7,10 +7,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ibexporter.analysis import causes
-from ibexporter.analysis.attribution import Outcome
 from ibexporter.analysis.causes.case import Case
 from ibexporter.analysis.observation import JobReading
 from ibexporter.analysis.profile import NO_RUNTIME, Profile, Role, build_profile
+from ibexporter.analysis.proof import Proof
 from ibexporter.analysis.requests import check_requests
 from ibexporter.analysis.snapshot import (
     Finding,
@@ -81,14 +81,14 @@ class JobTracker:
         for lane, amount in lanes.items():
             self._lanes[port, lane] = add(self._lanes.get((port, lane), (0, 0)), amount)
 
-    def note_port(self, port: PortId, outcome: Outcome, seconds: float, errors: Mapping[str, int]) -> None:
+    def note_port(self, port: PortId, proof: Proof, seconds: float, errors: Mapping[str, int]) -> None:
         """What happened on a port that the job holds."""
         job_id = self.reading.id
-        self._proven += outcome.proven.get(job_id, 0) * seconds
-        self._awaiting_proof |= job_id in outcome.awaiting_proof
-        if job_id in outcome.may_hide:
-            self._unexplained += outcome.unexplained * seconds
-        self._is_doubtful |= job_id in outcome.in_doubt
+        self._proven += proof.proven.get(job_id, 0) * seconds
+        self._awaiting_proof |= job_id in proof.awaiting
+        if job_id in proof.may_hide:
+            self._unexplained += proof.unexplained * seconds
+        self._is_doubtful |= job_id in proof.in_doubt
         for name, count in errors.items():
             self._link_errors[port, name] = self._link_errors.get((port, name), 0) + count
 

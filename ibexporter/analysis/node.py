@@ -1,7 +1,6 @@
 """Ties ports, sockets and jobs together into a snapshot."""
 
 from ibexporter import config
-from ibexporter.analysis.attribution import Step
 from ibexporter.analysis.devices import DeviceTable
 from ibexporter.analysis.jobs import JobTracker
 from ibexporter.analysis.observation import JobReading, Observation, Wants
@@ -9,6 +8,7 @@ from ibexporter.analysis.peers import Site, Surroundings
 from ibexporter.analysis.profile import Role
 from ibexporter.analysis.snapshot import JobView, Snapshot
 from ibexporter.analysis.split import Packet
+from ibexporter.analysis.step import Step
 from ibexporter.analysis.tcp import TcpAccount, TcpLedger
 from ibexporter.kernel.device import DeviceReading
 from ibexporter.kernel.sock_diag import Socket
@@ -164,7 +164,7 @@ class Analyzer:
                     owner.credit(port.id, attribution, amount)
             for job_id, job in self._jobs.items():
                 if job_id in holders:
-                    job.note_port(port.id, outcome, seconds, movement.errors)
+                    job.note_port(port.id, outcome.proof, seconds, movement.errors)
                 if (job_id in holders) != (port.id in job.ports):
                     job.ports ^= {port.id}
             if movement.lanes and (user := port.sole_user.take()) and (owner := self._for_credit(user)):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from ibexporter.analysis.attribution import Listing, PortLedger
+from ibexporter.analysis.attribution import PortLedger
 from ibexporter.analysis.bursts import Bursts
 from ibexporter.analysis.deltas import Advance, SlowCounters
 from ibexporter.analysis.health import LINK_DOWNED, Health, capacity
 from ibexporter.analysis.snapshot import CounterValues, PortState, PortTraffic
+from ibexporter.analysis.step import Listing
 from ibexporter.kernel import counters
 from ibexporter.kernel.counters import Counter
 from ibexporter.kernel.device import DeviceReading
