@@ -24,7 +24,7 @@ from ibexporter.analysis.snapshot import (
     Verdict,
 )
 from ibexporter.analysis.tcp import TcpAccount
-from ibexporter.analysis.verdict import Judge, Sample, Tcp
+from ibexporter.analysis.verdict import Judge, Sample
 from ibexporter.kernel.port import PortId
 from ibexporter.records import RX, TX, Pair, add
 from ibexporter.schedulers.hostlist import HostList
@@ -95,7 +95,7 @@ class JobTracker:
     def weigh(self, now: float, has_adapter: bool) -> None:
         """Hands the judge what has moved since the last call. Call it when the job's sockets were just read."""
         seconds, self._judged_at = now - self._judged_at, now
-        rank, other = (Tcp(*self.tcp.recent[role]) for role in (Role.RANK, Role.OTHER))
+        rank, other = map(self.tcp.take_recent, (Role.RANK, Role.OTHER))
         sample = Sample(
             max(seconds, 0.1),
             rank,
@@ -105,7 +105,6 @@ class JobTracker:
             self._unexplained,
             self._awaiting_proof,
         )
-        self.tcp.recent = {role: [0, 0] for role in self.tcp.recent}
         self._credited = self._proven = self._unexplained = 0
         self._awaiting_proof = False
         if self.judge.see(sample, self.reading.exempt or not has_adapter):
@@ -154,7 +153,8 @@ class JobTracker:
         )
 
     def view(self, now: float) -> JobView:
-        tcp, kinds = self.tcp.totals, self.tcp.kinds
+        tcp = {key: (total[TX], total[RX]) for key, total in self.tcp.totals.items()}
+        kinds = self.tcp.kinds
         if now - self._rated_at >= RATE_SECONDS:
             self._update_rates(now, dict([*self._rdma.items(), *tcp.items()]))
         until = now if self.ended_at is None else self.ended_at

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ibexporter.analysis.peers import Peers, Surroundings
 from ibexporter.analysis.profile import Role
+from ibexporter.analysis.verdict import Tcp
 from ibexporter.kernel.network import NetworkReading
 from ibexporter.kernel.sock_diag import Socket
-from ibexporter.records import Pair, add
+from ibexporter.records import RX, TX
 
 # A dump can miss a socket, and a close event can come late. Remembering it for a while counts neither twice.
 REMEMBER_SECONDS = 30
@@ -27,20 +29,31 @@ class TcpAccount:
     def __init__(self, predates: bool) -> None:
         self.predates = predates
         self.peers = Peers()
-        self.totals: dict[tuple[str, str], Pair] = {}  # by peer and interface
+        self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
         self.kinds: dict[str, str] = {}  # of each interface
         # Bytes and busy segments to the job's other nodes, since the verdict last looked.
         self.recent = {Role.RANK: [0, 0], Role.OTHER: [0, 0]}
 
-    def add(self, peer: str, interface: str, kind: str, sent: int, received: int) -> None:
+    def total(self, peer: str, interface: str, kind: str) -> list[int]:
+        """The bytes sent and received, to add to."""
         if interface not in self.kinds and len(self.kinds) >= MOST_INTERFACES:
             interface = "other"
         self.kinds[interface] = kind
-        self.totals[peer, interface] = add(self.totals.get((peer, interface), (0, 0)), (sent, received))
+        return self.totals.setdefault((peer, interface), [0, 0])
+
+    def take_recent(self, role: Role) -> Tcp:
+        taken = Tcp(*self.recent[role])
+        self.recent[role][:] = 0, 0
+        return taken
 
 
 # Gives a socket's job and, once its process has been read, that process's role.
 Lookup = Callable[[Socket], tuple[TcpAccount | None, Role | None]]
+
+
+class _Route(NamedTuple):
+    total: list[int]
+    recent: list[int] | None  # if the verdict counts it
 
 
 @dataclass(slots=True)
@@ -55,6 +68,7 @@ class _Connection:
     inherited: bool = False
     account: TcpAccount | None = None
     role: Role | None = None
+    route: _Route | None = None
 
 
 class TcpLedger:
@@ -89,49 +103,40 @@ class TcpLedger:
 
         for connection in connections.values():
             socket = connection.socket
-            if connection.role is None:
-                self._find_owner(connection, lookup)
-            if connection.account and (
-                socket.sent > connection.sent or socket.received > connection.received
-            ):
-                self._count(connection, connection.account, now, seconds, lookup, around)
+            has_moved = socket.sent > connection.sent or socket.received > connection.received
+            # A process may load its stack after it has opened a socket.
+            if connection.role is None or (has_moved and connection.role is not Role.RANK):
+                has_moved |= self._find_owner(connection, lookup)
+            if has_moved and connection.account:
+                route = connection.route or self._route(
+                    connection, connection.account, now - connection.first_seen, around
+                )
+                if route:
+                    _count(connection, route, seconds)
 
     @staticmethod
-    def _find_owner(connection: _Connection, lookup: Lookup) -> None:
+    def _find_owner(connection: _Connection, lookup: Lookup) -> bool:
+        """Returns whether its job has just become known."""
         account, role = lookup(connection.socket)
-        if account and not connection.account:
+        is_news = bool(account) and not connection.account
+        if account and is_news:
             connection.account = account
             if connection.inherited and not account.predates:
                 connection.sent = connection.received = connection.segments = 0
         if role and account is connection.account:
             connection.role = role
+        return is_news
 
-    def _count(
-        self,
-        connection: _Connection,
-        account: TcpAccount,
-        now: float,
-        seconds: float,
-        lookup: Lookup,
-        around: Surroundings,
-    ) -> None:
+    def _route(
+        self, connection: _Connection, account: TcpAccount, age: float, around: Surroundings
+    ) -> _Route | None:
+        """Where a connection's bytes belong. None if it is too early to say."""
         socket = connection.socket
-        if socket.sent + socket.received <= 2:
-            return  # SYN and FIN count as a byte each
-        age = now - connection.first_seen
-        if connection.role is not Role.RANK:
-            self._find_owner(connection, lookup)  # it may have loaded its stack since
+        if socket.sent + socket.received <= max(2, connection.sent + connection.received):
+            return None  # nothing new, or only SYN and FIN, which count as a byte each
         is_peer = account.peers.includes(socket, age, around)
-        if is_peer is None:
-            return
-        if is_peer and not connection.role and age < ROLE_PATIENCE:
-            return
-        sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
-        segments = (socket.segments - connection.segments) % (1 << 32)
-        connection.sent += sent
-        connection.received += received
-        connection.segments = socket.segments
-
+        if is_peer is None or (is_peer and not connection.role and age < ROLE_PATIENCE):
+            return None
         local = around.addresses.get(socket.local)
         interface = local.interface if local else "unknown"
         kind = (
@@ -141,12 +146,30 @@ class TcpLedger:
             if interface in around.fabric_interfaces
             else "ethernet"
         )
-        account.add("job" if is_peer else "external", interface, kind, sent, received)
-        if is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket):
-            recent = account.recent[connection.role or Role.OTHER]
-            recent[0] += sent + received
-            if segments >= BUSY_SEGMENTS_PER_SECOND * seconds:
-                recent[1] += segments
+        is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
+        route = _Route(
+            account.total("job" if is_peer else "external", interface, kind),
+            account.recent[connection.role or Role.OTHER] if is_judged else None,
+        )
+        # Anything less may yet turn out to be this.
+        if is_peer and connection.role is Role.RANK:
+            connection.route = route
+        return route
+
+
+def _count(connection: _Connection, route: _Route, seconds: float) -> None:
+    socket = connection.socket
+    sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
+    segments = (socket.segments - connection.segments) % (1 << 32)
+    connection.sent += sent
+    connection.received += received
+    connection.segments = socket.segments
+    route.total[TX] += sent
+    route.total[RX] += received
+    if route.recent:
+        route.recent[0] += sent + received
+        if segments >= BUSY_SEGMENTS_PER_SECOND * seconds:
+            route.recent[1] += segments
 
 
 def _with_final_counts(last: Socket, final: Socket) -> Socket:

@@ -97,7 +97,8 @@ class Network:
             self._addresses = parse_addresses(links, self._route.dump(GET_ADDRESS, bytes(_ADDRESS.size)))
             self._addresses_expire = now + ADDRESS_LIFETIME
             self._sources = sources
-        local = {s.remote for s in everything if s.remote in self._addresses or _is_loopback(s.remote)}
+        remotes = {s.remote for s in everything}
+        local = {remote for remote in remotes if remote in self._addresses or _is_loopback(remote)}
         return NetworkReading(
             time=now,
             addresses=self._addresses,

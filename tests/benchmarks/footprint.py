@@ -18,7 +18,7 @@ from tests.support.waiting import wait_for
 RANKS = Path(__file__).with_name("ranks.py")
 SETTLING_SECONDS, MEASURED_SECONDS = 45, 60
 # As the units set it.
-AS_A_SERVICE = ("env", "MALLOC_ARENA_MAX=1")
+AS_A_SERVICE = ("env", "MALLOC_ARENA_MAX=1", "SSL_CERT_FILE=/dev/null")
 
 WITH_QUEUE_PAIRS = """
 import sys
