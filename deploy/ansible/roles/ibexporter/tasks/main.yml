@@ -24,7 +24,7 @@
 
 - name: Write the configuration
   ansible.builtin.copy:
-    content: "{{ ibexporter_config | to_nice_yaml }}"
+    content: "{{ ibexporter_config | default({}) | to_nice_yaml }}"
     dest: /etc/ibexporter/config.yml
     mode: "0644"
   notify: Restart ibexporter
@@ -44,18 +44,28 @@
     mode: "0755"
   loop: [ibexporter, ibexporter-inspector]
 
-- name: Grant or withdraw the optional privileges
-  ansible.builtin.file:
-    src: "{{ ('/usr/share/ibexporter/' ~ item.path | basename) if item.wanted | bool else omit }}"
-    path: "{{ item.path }}"
-    state: "{{ 'link' if item.wanted | bool else 'absent' }}"
-  loop:
+- name: Grant the optional privileges
+  ansible.builtin.copy:
+    src: /usr/share/ibexporter/{{ item.path | basename }}
+    remote_src: true
+    dest: "{{ item.path }}"
+    mode: "0644"
+  when: item.wanted | bool
+  loop: &privileges
     - path: /etc/udev/rules.d/90-ibexporter-umad.rules
       wanted: "{{ ibexporter_umad }}"
     - path: /etc/systemd/system/ibexporter.service.d/umad.conf
       wanted: "{{ ibexporter_umad }}"
     - path: /etc/systemd/system/ibexporter-inspector.service.d/network-namespaces.conf
       wanted: "{{ ibexporter_network_namespaces }}"
+  notify: [Apply udev rules, Restart ibexporter]
+
+- name: Withdraw those that are not wanted
+  ansible.builtin.file:
+    path: "{{ item.path }}"
+    state: absent
+  when: not item.wanted | bool
+  loop: *privileges
   notify: [Apply udev rules, Restart ibexporter]
 
 - name: Start it now and at boot

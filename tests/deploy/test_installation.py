@@ -1,0 +1,112 @@
+"""The ways to install it, outside the checkout."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from ibexporter.cli.main import build_parser
+from tests.support import daemon
+from tests.support.building import PROJECT, build_package, build_wheel, output
+from tests.support.daemon import Daemon
+from tests.support.scrape import fetch
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("dist"))
+
+
+def serves(processes, tree, command, directory):
+    tree.device().move(4000)
+    running = Daemon(processes, *daemon.on(tree), command=command, cwd=directory)
+    return (
+        running.scrape().value("ib_port_data_transmitted_bytes_total") == 4000
+        and b"<table" in fetch(running.url).read()
+    )
+
+
+@pytest.mark.needs("git")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip(tree, tmp_path, processes, wheel, source):
+    output(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    requirement = wheel if source == "wheel" else f"git+{PROJECT.as_uri()}"
+    output(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        tmp_path / "venv/bin/python",
+        "install",
+        "--quiet",
+        requirement,
+    )
+    assert serves(processes, tree, [tmp_path / "venv/bin/ibexporter"], tmp_path)
+
+
+@pytest.mark.needs("rpmbuild", "rpm2cpio", "cpio")
+def test_the_rpm_carries_all_that_it_imports(tree, tmp_path, processes, wheel):
+    """The lab installs the .deb. No system here installs an .rpm, so it is unpacked and run."""
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    package = build_package("rpm", wheel, python)
+    assert {f"python{python}", "systemd"} <= set(output("rpm", "-qp", "--requires", package).split())
+    output("sh", "-c", 'rpm2cpio "$0" | cpio --quiet -id', package, cwd=tmp_path)
+    launcher = (tmp_path / "usr/bin/ibexporter").read_text().replace("/usr/lib", f"{tmp_path}/usr/lib")
+    assert serves(processes, tree, [sys.executable, "-IS", "-c", launcher], tmp_path)
+    assert (tmp_path / "usr/lib/systemd/system/ibexporter-inspector.socket").exists()
+
+
+@pytest.mark.needs("promtool", "amtool")
+def test_rules_and_example_configurations():
+    for command in (
+        "promtool check config prometheus.yml",
+        "promtool test rules alerts.test.yml",
+        "amtool check-config alertmanager.yml",
+    ):
+        result = subprocess.run(
+            command.split(), cwd=PROJECT / "deploy/prometheus", capture_output=True, text=True
+        )
+        assert (result.returncode, "FAILED" in result.stdout + result.stderr) == (0, False), result
+
+
+def test_every_alert_has_a_test():
+    rules, tests = (
+        (PROJECT / "deploy/prometheus" / name).read_text() for name in ("alerts.yml", "alerts.test.yml")
+    )
+    assert set(re.findall(r"- alert: (\w+)", rules)) == set(re.findall(r"- name: (\w+)", tests))
+
+
+@pytest.mark.needs("shellcheck")
+def test_shell_scripts():
+    result = subprocess.run(
+        ["shellcheck", *PROJECT.glob("deploy/*/*.sh"), PROJECT / ".ci/run"], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, "")
+
+
+@pytest.mark.needs("ansible-lint")
+def test_the_ansible_role(tmp_path):
+    shutil.copytree(PROJECT / "deploy/ansible", tmp_path / "ansible")
+    result = subprocess.run(
+        ["ansible-lint", "--offline"],
+        cwd=tmp_path / "ansible",
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_daemonset_is_valid_and_uses_real_flags():
+    from kubernetes_validate import validate
+
+    manifest = yaml.safe_load((PROJECT / "deploy/kubernetes/daemonset.yml").read_text())
+    validate(manifest, "1.31", strict=True)
+    containers = manifest["spec"]["template"]["spec"]["containers"]
+    assert [build_parser().parse_args(container["args"]).command for container in containers] == [
+        "serve",
+        "inspector",
+    ]
