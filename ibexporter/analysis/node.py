@@ -1,12 +1,14 @@
 """Ties ports, sockets and jobs together into a snapshot."""
 
+from collections.abc import Sequence
+
 from ibexporter import config
 from ibexporter.analysis.devices import DeviceTable
 from ibexporter.analysis.jobs import JobTracker
 from ibexporter.analysis.observation import JobReading, Observation, Wants
 from ibexporter.analysis.peers import Site, Surroundings
 from ibexporter.analysis.profile import Role
-from ibexporter.analysis.snapshot import JobView, Snapshot
+from ibexporter.analysis.snapshot import JobView, PortState, Snapshot
 from ibexporter.analysis.split import Packet
 from ibexporter.analysis.step import Step
 from ibexporter.analysis.tcp import TcpAccount, TcpLedger
@@ -45,33 +47,15 @@ class Analyzer:
         self._count_tcp(observation)
         ports = self._devices.port_states(now)
 
-        for job in (*self._jobs.values(), *gone):
-            networks = job.profile.networks or {observation.own_network}
-            obstacle = ""
-            if not networks <= observation.networks.keys():
-                obstacle = (
-                    "network_namespace"
-                    if observation.own_network in observation.networks
-                    else "sockets_unreadable"
-                )
-            if obstacle or job in gone or any(observation.networks[network] for network in networks):
-                job.weigh(now, self._devices.has_had_adapter)
-            if job in gone:
-                job.end(now, self._devices.has_had_adapter)
-            job.conclude(ports, obstacle)
+        for job in self._jobs.values():
+            self._judge(job, observation, ports, has_ended=False)
+        for job in gone:
+            self._judge(job, observation, ports, has_ended=True)
         self._retire(now)
 
-        self.wants = Wants(
-            queue_pairs=frozenset(
-                p.id.device for p in self._devices.ports.values() if p.ledger.wants_listing
-            ),
-            names=self._lookups,
-            tables=any(
-                fault.code.startswith("pkey")
-                for job in self._jobs.values()
-                for fault in job.state.request_faults
-            ),
-        )
+        listed = (port.id.device for port in self._devices.ports.values() if port.ledger.wants_listing)
+        faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
+        self.wants = Wants(frozenset(listed), self._lookups, any(code.startswith("pkey") for code in faults))
         stale = {source.device for source in observation.sources if source.stale}
         views = [job.view(now) for job in self._jobs.values()]
         views += (self._final_views.get(job_id) or job.view(now) for job_id, job in self._ended.items())
@@ -89,6 +73,21 @@ class Analyzer:
             observation.process,
             observation.simulated,
         )
+
+    def _judge(
+        self, job: JobTracker, observation: Observation, ports: Sequence[PortState], has_ended: bool
+    ) -> None:
+        now, has_adapter, watched = observation.time, self._devices.has_had_adapter, observation.networks
+        job.ports = frozenset(port for port in job.ports if port in self._devices.ports)
+        networks = job.profile.networks or {observation.own_network}
+        obstacle = ""
+        if not networks <= watched.keys():
+            obstacle = "network_namespace" if observation.own_network in watched else "sockets_unreadable"
+        if obstacle or has_ended or any(watched[network] for network in networks):
+            job.weigh(now, has_adapter)
+        if has_ended:
+            job.end(now, has_adapter)
+        job.conclude(ports, obstacle)
 
     def _follow_jobs(self, observation: Observation) -> list[JobTracker]:
         """Returns the jobs that have just ended."""

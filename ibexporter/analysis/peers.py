@@ -61,6 +61,15 @@ class Surroundings(Record, frozen=True):
     def accepted(self, socket: Socket) -> bool:
         return socket.local_port in self.listening_ports
 
+    def interface_of(self, socket: Socket) -> tuple[str, str]:
+        """The name and kind of the interface that has the socket's address."""
+        local = self.addresses.get(socket.local)
+        if not local:
+            return "unknown", "ethernet"
+        if local.is_ipoib:
+            return local.interface, "ipoib"
+        return local.interface, "roce" if local.interface in self.fabric_interfaces else "ethernet"
+
     def is_service(self, socket: Socket) -> bool:
         return self.site.is_service(socket.local_port if self.accepted(socket) else socket.remote_port)
 
@@ -108,10 +117,9 @@ class Peers:
 
 
 def _on_fabric_subnet(socket: Socket, around: Surroundings) -> bool:
-    local = around.addresses.get(socket.local)
-    if not local or not (local.is_ipoib or local.interface in around.fabric_interfaces):
+    if around.interface_of(socket)[1] == "ethernet":
         return False
-    return ipaddress.ip_address(socket.remote) in local.subnet
+    return ipaddress.ip_address(socket.remote) in around.addresses[socket.local].subnet
 
 
 def _is_two_way(socket: Socket) -> bool:

@@ -108,9 +108,7 @@ class TcpLedger:
             if connection.role is None or (has_moved and connection.role is not Role.RANK):
                 has_moved |= self._find_owner(connection, lookup)
             if has_moved and connection.account:
-                route = connection.route or self._route(
-                    connection, connection.account, now - connection.first_seen, around
-                )
+                route = connection.route or _route(connection, connection.account, now, around)
                 if route:
                     _count(connection, route, seconds)
 
@@ -127,34 +125,24 @@ class TcpLedger:
             connection.role = role
         return is_news
 
-    def _route(
-        self, connection: _Connection, account: TcpAccount, age: float, around: Surroundings
-    ) -> _Route | None:
-        """Where a connection's bytes belong. None if it is too early to say."""
-        socket = connection.socket
-        if socket.sent + socket.received <= max(2, connection.sent + connection.received):
-            return None  # nothing new, or only SYN and FIN, which count as a byte each
-        is_peer = account.peers.includes(socket, age, around)
-        if is_peer is None or (is_peer and not connection.role and age < ROLE_PATIENCE):
-            return None
-        local = around.addresses.get(socket.local)
-        interface = local.interface if local else "unknown"
-        kind = (
-            "ipoib"
-            if local and local.is_ipoib
-            else "roce"
-            if interface in around.fabric_interfaces
-            else "ethernet"
-        )
-        is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
-        route = _Route(
-            account.total("job" if is_peer else "external", interface, kind),
-            account.recent[connection.role or Role.OTHER] if is_judged else None,
-        )
-        # Anything less may yet turn out to be this.
-        if is_peer and connection.role is Role.RANK:
-            connection.route = route
-        return route
+
+def _route(connection: _Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
+    """Where a connection's bytes belong. None if it is too early to say."""
+    socket, age = connection.socket, now - connection.first_seen
+    if socket.sent + socket.received <= max(2, connection.sent + connection.received):
+        return None  # nothing new, or only SYN and FIN, which count as a byte each
+    is_peer = account.peers.includes(socket, age, around)
+    if is_peer is None or (is_peer and not connection.role and age < ROLE_PATIENCE):
+        return None
+    is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
+    route = _Route(
+        account.total("job" if is_peer else "external", *around.interface_of(socket)),
+        account.recent[connection.role or Role.OTHER] if is_judged else None,
+    )
+    # Anything less may yet turn out to be this.
+    if is_peer and connection.role is Role.RANK:
+        connection.route = route
+    return route
 
 
 def _count(connection: _Connection, route: _Route, seconds: float) -> None:

@@ -80,15 +80,13 @@ class Inspection:
             return replace(before, obstacle="inspector_unreachable")
         processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
 
-        uid = before.uid or next(
-            (p.uid for p in processes if p.uid), processes[0].uid if processes else before.uid
-        )
+        # The scheduler may start something of root's in the job before anything of the user's.
+        uids = [uid for uid in (before.uid, *(process.uid for process in processes)) if uid is not None]
+        uid = next(filter(None, uids), 0) if uids else None
         user = before.user if uid == before.uid else _user_name(uid)
-        hints = (
-            before.hints
-            if before.processes
-            else _merge(before.hints, scheduler.trusted_hints(job.name, self._place))
-        )
+        hints = before.hints
+        if not before.processes:
+            hints = _merge(hints, scheduler.trusted_hints(job.name, self._place))
         for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
             hints = _merge(hints, scheduler.hints(runtime.environment))
         owned = [process for process in processes if process.uid == uid]

@@ -41,9 +41,8 @@ class _Entry:
         cost = min(self.source.duration, LONGEST_COST)
         waited = now - self.read_at + 0.1
         if self.prompted:
-            return waited >= min(
-                cost * min(5 << self.prompts, 1 / PROMPTED_SHARE), max(PROMPTED_PAUSE, 20 * cost)
-            )
+            backed_off = cost * min(5 << self.prompts, 1 / PROMPTED_SHARE)
+            return waited >= min(backed_off, max(PROMPTED_PAUSE, 20 * cost))
         # A young job is still starting its ranks.
         young = max((now - self.first_seen) / 2, 50 * cost)
         return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)

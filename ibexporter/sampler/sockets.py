@@ -24,6 +24,10 @@ RETRY_SECONDS = 30
 AFTERMATH_SECONDS = 4
 
 
+def _pause(sockets: int) -> float:
+    return max(min(sockets / SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE), sockets / MOST_SOCKETS_PER_SECOND)
+
+
 @dataclass
 class _Watch:
     open: Callable[[], Sequence[socket.socket]]
@@ -41,12 +45,8 @@ class _Watch:
         self.next_read = now + (1 if self.network else RETRY_SECONDS)
         self.network = self.network or Network(self.open())
         reading = self.network.read(now)
-        self.has_worked, size = True, self.network.size
-        self.next_read = (
-            now
-            + max(min(size / SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE), size / MOST_SOCKETS_PER_SECOND)
-            - 0.2
-        )
+        self.has_worked = True
+        self.next_read = now + _pause(self.network.size) - 0.2  # samples come a little early or late
         return reading
 
 

@@ -9,6 +9,7 @@ from tests.benchmarks import accuracy, beside_peer, footprint, scale
 BENCHMARKS = {
     "scrapes": beside_peer.scrapes,
     "cpu": beside_peer.cpu,
+    "early": beside_peer.early,
     "reads": beside_peer.reads,
     "footprint": footprint.footprint,
     "commands": footprint.commands,

@@ -109,17 +109,19 @@ def scrapes(directory):
                     f"{ports} ports, repeated, p{share * 100:.0f}",
                     *(percentile(times, share) for times in repeated),
                 )
-        # A scraper that ours does not expect has to wait for the encoding.
-        with both(directory / "again", ports) as servers:
+
+
+def early(directory):
+    """A scraper that comes before ours expects it has to wait for the encoding."""
+    for ports in SIZES:
+        with both(directory, ports) as servers:
             clients = [Client(port) for port, _ in servers]
-            unexpected = []
-            for pause in (4.1, 1.1) * 5:
-                times = [(time.sleep(pause / 2), client.seconds())[1] for client in clients]
-                unexpected += [times] * (pause < 2)
-            compare(
-                f"{ports} ports, an early scrape",
-                *(percentile(times, 0.5) for times in zip(*unexpected, strict=True)),
-            )
+            times = []
+            for pause in (4, 1.1) * 6:
+                time.sleep(pause)
+                times.append([client.seconds() for client in clients])
+            medians = (percentile(column, 0.5) for column in zip(*times[3::2], strict=True))
+            compare(f"{ports} ports, an early scrape", *medians)
 
 
 def cpu(directory, seconds=20):

@@ -108,6 +108,13 @@ def test_jobs_processes_and_devices_that_vanish_mid_read(tree, node, caplog):
     assert not node.tick(times=2).find("ib_job_info")
 
 
+def test_a_job_holds_no_port_of_a_device_that_has_gone(tree, node):
+    tree.slurm_job(1, tree.process(10, holds=[tree.device()]))
+    assert node.tick().find("ib_job_port_info")
+    tree.remove_device("mlx5_0")
+    assert not node.tick().find("ib_job_port_info")
+
+
 def test_a_reused_pid_inherits_nothing(tree, node):
     port = tree.device()
     tree.slurm_job(1, tree.process(10, holds=[port], mapped=["/libmpi.so.40"]), tree.process(11))
