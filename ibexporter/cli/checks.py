@@ -192,7 +192,9 @@ def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check
 def exporter(report: NodeReport | None) -> Iterator[Check]:
     """What the daemon cannot see. None of it keeps a job off RDMA."""
     if not report:
-        yield Check("warn", "exporter", "No daemon is running here.", "systemctl enable --now ibexporter")
+        yield Check(
+            "warn", "exporter", "No daemon is running here.", "To start it:", ("systemctl start ibexporter",)
+        )
         return
     blind = [
         *(Check("warn", "exporter", f"It cannot read {s.device or s.name}: {s.error}.") for s in report.sources

@@ -15,6 +15,7 @@ _VERBS = (_OFI, "export FI_PROVIDER=verbs,ofi_rxm")
 SETTINGS = {
     "efa": (_OFI, "export FI_PROVIDER=efa"),
     "hfi1": ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=psm2",),
+    "qib": ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=psm",),
     "irdma": _VERBS,
     "erdma": _VERBS,
     "siw": _VERBS,
