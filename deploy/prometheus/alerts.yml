@@ -32,6 +32,19 @@ groups:
           summary: Job {{ $labels.job_id }} has had heavy TCP beside RDMA for 15 minutes.
           description: On {{ $value }} node(s), TCP carries a real share of the traffic to its other nodes.
 
+      - alert: IBJobBadPKey
+        expr: count by (cluster, job_id, fault) (ib_job_request_fault{fault=~"pkey_.+"})
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.job_id }} asked for a partition that it cannot use.
+          description: "{{ $labels.fault }} on {{ $value }} node(s). The job may have failed, or may be on the default partition."
+
+  # These read every job's rates, and are in no hurry.
+  - name: ibexporter-outlier-alerts
+    interval: 1m
+    rules:
       - alert: IBJobOddNode
         expr: |
           (
@@ -70,15 +83,6 @@ groups:
         annotations:
           summary: Job {{ $labels.job_id }} sends little on {{ $labels.device }} of {{ $labels.instance }}.
           description: That rail carries {{ $value | humanizePercentage }} of what it does on the job's median node.
-
-      - alert: IBJobBadPKey
-        expr: count by (cluster, job_id, fault) (ib_job_request_fault{fault=~"pkey_.+"})
-        for: 2m
-        labels:
-          severity: warning
-        annotations:
-          summary: Job {{ $labels.job_id }} asked for a partition that it cannot use.
-          description: "{{ $labels.fault }} on {{ $value }} node(s). The job may have failed, or may be on the default partition."
 
   - name: ibexporter-link-alerts
     rules:
