@@ -80,9 +80,8 @@ class Jobs(Processes):
         command = command.replace("{stop}", f"/lab/{stop_file.name}")
         announce = """echo "{\\"job\\": \\"$SLURM_JOB_ID\\"}\""""
         task = f"bash -c {shlex.quote(f'{announce}; exec {command}')}"
-        launch = f"srun -N{nodes} -n{tasks} {task}"
-        if SUITE == "sid" and "exchange.py" in command:  # its Slurm has no working PMIx plugin
-            launch = f"export SLURM_MPI_TYPE=none; salloc -Q -N{nodes} -n{tasks} mpirun --bind-to none {task}"
+        # sid's Slurm has no working PMIx plugin, so only the perftest cases run there.
+        launch = f"srun {'--mpi=none' if SUITE == 'sid' else ''} -N{nodes} -n{tasks} {task}"
         ssh = self._lab.n1.ssh(f"{setup}\n{launch}", user)
         process = self.start(ssh, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return Job(self._lab, process, stop_file)
