@@ -104,7 +104,6 @@ class Daemon:
 
 def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:
     state = job.state
-    private = {"user": state.user, "account": state.hints.account, "name": state.hints.name}
     totals = {
         "rdma": [row.bytes for row in job.rdma],
         "tcp_job": [row.bytes for row in job.tcp if row.peer == "job"],
@@ -113,7 +112,7 @@ def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:
     return {
         "job_id": state.id,
         "scheduler": state.scheduler,
-        **{label: private[label] for label in shown_labels},
+        **state.private_labels(shown_labels),
         "verdict": state.verdict,
         "causes": [cause.code for cause in state.causes],
         "seconds": round(job.seconds),

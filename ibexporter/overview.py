@@ -46,10 +46,11 @@ def _total(rates: Iterable[Rates]) -> Rates:
 
 def _job_row(job: JobView, shown_labels: Collection[str]) -> JobRow:
     state = job.state
+    private = state.private_labels(shown_labels)
     return JobRow(
         state.id,
-        state.user if "user" in shown_labels else "",
-        state.hints.name if "name" in shown_labels else "",
+        private.get("user", ""),
+        private.get("name", ""),
         state.verdict.value,
         state.causes[0].code if state.causes else state.unknown_reason,
         _total(row.rates for row in job.rdma),

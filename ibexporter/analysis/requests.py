@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from ibexporter.analysis.causes.case import OPERATOR, USER, Case
 from ibexporter.analysis.profile import MVAPICH
 from ibexporter.analysis.snapshot import Finding, PortState, Requested
+from ibexporter.kernel.identity import FULL_MEMBER, PARTITION
 
 PKEY, SERVICE_LEVEL, TRAFFIC_CLASS = "pkey", "service_level", "traffic_class"
 LARGEST = {PKEY: 0xFFFF, SERVICE_LEVEL: 15, TRAFFIC_CLASS: 255}
-FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
 DROPPING_LANE = 15
 
 FAULTS = {

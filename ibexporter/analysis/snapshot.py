@@ -1,6 +1,6 @@
 """Everything known about the node at one moment. Metrics, pages and reports are views of this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 
 from ibexporter.analysis.observation import OwnProcess, SourceStatus
@@ -124,6 +124,11 @@ class JobState(Record, frozen=True):
     causes: tuple[Finding, ...] = ()
     requested: tuple[Requested, ...] = ()
     request_faults: tuple[Finding, ...] = ()
+
+    def private_labels(self, shown: Collection[str]) -> dict[str, str]:
+        """Those that the site has opted in to."""
+        labels = {"user": self.user, "account": self.hints.account, "name": self.hints.name}
+        return {label: value for label, value in labels.items() if label in shown}
 
 
 class JobView(Record, frozen=True):

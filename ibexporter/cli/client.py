@@ -38,10 +38,10 @@ def ask_daemon(question: Question, options: Namespace) -> Answer | None:
 
 def own_snapshots(options: Namespace) -> Iterator[Snapshot]:
     """One each second."""
-    from ibexporter.cli.setup import build_setup, start_logging
+    from ibexporter.cli.setup import build_setup, start_quiet_logging
     from ibexporter.sampler.node import NodeSampler
 
-    start_logging("debug" if options.log_level == "debug" else "error")
+    start_quiet_logging(options)
     sampler = NodeSampler(build_setup(options, without={"mad", "ethtool"}))
     while True:
         now = time.monotonic()

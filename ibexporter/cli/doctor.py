@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from ibexporter.cli import checks, client
-from ibexporter.cli.setup import build_setup, start_logging
+from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.cli.terminal import Terminal, labelled, text
 from ibexporter.queries import Question
 from ibexporter.sampler.node import NodeSampler
@@ -16,7 +16,7 @@ LABEL_WIDTH = 16
 
 
 def main(options: Namespace) -> int:
-    start_logging("debug" if options.log_level == "debug" else "error")
+    start_quiet_logging(options)
     # What counts is what this process sees: in a container, that is less than the daemon does.
     setup = build_setup(options, without={"hardware", "mad", "ethtool", "jobs", "tcp"})
     snapshot = NodeSampler(setup).sample(time.monotonic())

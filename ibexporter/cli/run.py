@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ibexporter.analysis.profile import LAUNCHERS
 from ibexporter.analysis.snapshot import JobState, JobView, Snapshot, Verdict
 from ibexporter.cli import report
-from ibexporter.cli.setup import build_setup, start_logging
+from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
@@ -50,7 +50,7 @@ def main(options: Namespace) -> int:
     if local_rank:
         # The node's first task reports for all of them.
         _become(command)
-    start_logging("debug" if options.log_level == "debug" else "error")
+    start_quiet_logging(options)
     setup = build_setup(options, without={"mad", "ethtool"})
     try:
         output = open(options.output, "a") if options.output else sys.stderr  # noqa: SIM115

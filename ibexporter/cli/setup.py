@@ -26,6 +26,11 @@ def start_logging(level: str) -> None:
     logging.basicConfig(level=level.upper(), handlers=[handler])
 
 
+def start_quiet_logging(options: Namespace) -> None:
+    """For commands that print a report, which the daemon's log lines would clutter."""
+    start_logging("debug" if options.log_level == "debug" else "error")
+
+
 def load_config(options: Namespace) -> Config:
     if not options.config_file:
         return Config()

@@ -15,6 +15,8 @@ INFINIBAND_HEADERS = 24
 # The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
 ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
+# The two parts of a partition key.
+FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
@@ -143,7 +145,7 @@ def read_pkeys(port_path: str) -> tuple[int, ...]:
     keys: list[int] = []
     for slot in list_numbers(f"{port_path}/pkeys"):
         keys.append(read_number(f"{port_path}/pkeys/{slot}") or 0)
-        if len(keys) > 4 and not any(key & 0x7FFF for key in keys[-4:]):
+        if len(keys) > 4 and not any(key & PARTITION for key in keys[-4:]):
             break
     return tuple(keys)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ibexporter.kernel import counters
 from ibexporter.kernel.counters import Counter, Quantity, ceiling
+from ibexporter.kernel.identity import FULL_MEMBER
 from ibexporter.kernel.umad import DIRECTED_SUBNET, MELLANOX, PERFORMANCE
 from ibexporter.records import RX, TX
 
@@ -18,7 +19,6 @@ CLASS_PORT_INFO, PORT_INFO, PKEY_TABLE, SL_TO_VL_TABLE = 0x01, 0x15, 0x16, 0x17
 MLX5_EMULATION = 0x0200
 LANES_BY_CODE = {1: 1, 2: 2, 3: 4, 4: 8, 5: 15}
 PKEY_BLOCKS = 4
-FULL_MEMBER = 0x8000
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from ibexporter import __version__
 from ibexporter.analysis.bursts import BANDS
 from ibexporter.analysis.causes import PRECEDENCE
-from ibexporter.analysis.requests import FULL_MEMBER, PARTITION
 from ibexporter.analysis.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
 from ibexporter.kernel import counters
-from ibexporter.kernel.identity import Device
+from ibexporter.kernel.identity import FULL_MEMBER, PARTITION, Device
 from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
 from ibexporter.printable import printable
@@ -126,11 +125,11 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
         rows[f.JOB_SEEN].append(((job.id,), job.first_seen))
         if job.ended:
             continue
-        private = {"user": job.user, "account": job.hints.account, "name": job.hints.name}
+        private = job.private_labels(shown_labels)
         described = (
             job.hints.partition,
             job.hints.array_id,
-            *(v if k in shown_labels else "" for k, v in private.items()),
+            *(private.get(label, "") for label in ("user", "account", "name")),
         )
         # Control characters are valid in a label, but would reach the terminal of whoever runs curl.
         rows[f.JOB_INFO].append(((job.id, job.scheduler, *map(printable, described)), 1))
