@@ -5,16 +5,14 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["ibexporter"]):
-    from ibexporter.analysis import causes, profile, requests
-    from ibexporter.analysis.causes.case import Case
-    from ibexporter.analysis.snapshot import PortState
+    from ibexporter.analysis.job import causes, profile, requests
+    from ibexporter.analysis.job.causes.case import Case
     from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
     from ibexporter.kernel import allowlist, mad, netlink, network, processes, rdma_netlink, sock_diag, umad
-    from ibexporter.kernel.identity import Device, PortInfo
-    from ibexporter.kernel.lanes import Tables
-    from ibexporter.kernel.port import Link, PortId
+    from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
+    from ibexporter.model.hostlist import HostList
+    from ibexporter.model.snapshot import PortState
     from ibexporter.schedulers import SCHEDULERS
-    from ibexporter.schedulers.hostlist import HostList
 
 TABLES = Tables((0xFFFF, 0x0002, 0), tuple(range(16)))
 PORT = PortState(PortId("mlx5_0", "1"), Device("mlx5_0", "mlx5"), PortInfo("InfiniBand"), Link(4), TABLES)

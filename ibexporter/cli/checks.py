@@ -8,15 +8,17 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from ibexporter.analysis import causes, health, profile
-from ibexporter.analysis.causes import node, openmpi
-from ibexporter.analysis.causes.case import Case
-from ibexporter.analysis.requests import check_requests
-from ibexporter.analysis.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
+from ibexporter.analysis.job import causes, profile
+from ibexporter.analysis.job.causes import host, openmpi
+from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job.requests import check_requests
+from ibexporter.analysis.link import health
 from ibexporter.kernel.files import decode, read_text
-from ibexporter.kernel.processes import Runtime, parse_environment
-from ibexporter.queries import NodeReport
-from ibexporter.records import Record
+from ibexporter.kernel.processes import parse_environment
+from ibexporter.model.records import Record
+from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
+from ibexporter.model.workload import Runtime
+from ibexporter.report.answers import NodeReport
 
 Status = Literal["ok", "warn", "fail"]
 
@@ -108,17 +110,17 @@ def device_files(snapshot: Snapshot) -> Iterator[Check]:
     for device in snapshot.devices:
         paths = [f"/dev/infiniband/{name}" for name in device.files if name.startswith("uverbs")]
         if not paths:
-            yield Check("fail", "devices", f"{device.name} has no verbs device.", node.no_device_files.fix)
+            yield Check("fail", "devices", f"{device.name} has no verbs device.", host.no_device_files.fix)
         elif not os.path.exists(paths[0]):
             yield Check(
-                "fail", "devices", f"{paths[0]} ({device.name}) is missing.", node.no_device_in_container.fix
+                "fail", "devices", f"{paths[0]} ({device.name}) is missing.", host.no_device_in_container.fix
             )
         elif not os.access(paths[0], os.R_OK | os.W_OK):
             yield Check(
                 "fail",
                 "devices",
                 f"{paths[0]} ({device.name}) may not be opened.",
-                node.device_not_accessible.fix,
+                host.device_not_accessible.fix,
             )
         else:
             yield Check("ok", "devices", f"{paths[0]} ({device.name}) can be opened.")
@@ -140,7 +142,7 @@ def providers(snapshot: Snapshot) -> Iterator[Check]:
     usable = {decode(verbs.ibv_get_device_name(ctypes.c_void_p(listed[n]))) for n in range(count.value)}
     if missing := [device.name for device in snapshot.devices if device.name not in usable]:
         yield Check(
-            "fail", "providers", f"libibverbs cannot use {', '.join(missing)}.", node.no_verbs_provider.fix
+            "fail", "providers", f"libibverbs cannot use {', '.join(missing)}.", host.no_verbs_provider.fix
         )
     else:
         yield Check("ok", "providers", "libibverbs has a provider for every adapter.")
@@ -150,12 +152,12 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     settings = parse_environment(b"\0".join(name + b"=" + value for name, value in variables.items()))
     case = Case(ANY_STACK, Runtime(settings, ANY_LIBRARY), snapshot.ports, holds_device=True)
-    if 0 <= limit < node.LOW_MEMLOCK:
+    if 0 <= limit < host.LOW_MEMLOCK:
         message = f"Only {limit >> 10} KiB of memory may be locked."
-        yield Check("fail", "memlock", message, node.low_memlock.fix, tuple(node.low_memlock.commands(case)))
+        yield Check("fail", "memlock", message, host.low_memlock.fix, tuple(host.low_memlock.commands(case)))
     else:
         yield Check("ok", "memlock", "Enough memory may be locked.")
-    findings = [finding for finding in causes.foresee(case) if finding.code != node.no_active_port.code]
+    findings = [finding for finding in causes.foresee(case) if finding.code != host.no_active_port.code]
     findings += check_requests(case)[1]
     for finding in findings:
         is_advice = finding.code in (openmpi.openmpi_prefers_tcp.code, "variable_ignored")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from ibexporter.cli.main import PORT
 from ibexporter.cli.serve import serve
 from ibexporter.cli.setup import load_config
-from ibexporter.demo.sampler import DemoSampler
+from ibexporter.demo.stand_in import DemoSampler
 
 
 def main(options: Namespace) -> int:

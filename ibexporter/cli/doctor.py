@@ -5,10 +5,10 @@ import sys
 import time
 from argparse import Namespace
 
-from ibexporter.cli import checks, client
+from ibexporter.cli import asking, checks
 from ibexporter.cli.setup import build_setup, start_quiet_logging
-from ibexporter.cli.terminal import Terminal, labelled, text
-from ibexporter.queries import Question
+from ibexporter.report.answers import Question
+from ibexporter.report.terminal import Terminal, labelled, text
 from ibexporter.sampler.node import NodeSampler
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
@@ -20,7 +20,7 @@ def main(options: Namespace) -> int:
     # What counts is what this process sees: in a container, that is less than the daemon does.
     setup = build_setup(options, without={"hardware", "mad", "ethtool", "jobs", "tcp"})
     snapshot = NodeSampler(setup).sample(time.monotonic())
-    answer = client.ask_daemon(Question("node"), options)
+    answer = asking.ask_daemon(Question("node"), options)
     daemon = answer.node if answer else None
     found = list(checks.ports(snapshot, daemon.ports if daemon else ()))
     if setup.sysfs.live and snapshot.devices:

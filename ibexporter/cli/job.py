@@ -5,11 +5,12 @@ import sys
 from argparse import Namespace
 from itertools import islice
 
-from ibexporter.analysis.snapshot import Verdict
-from ibexporter.cli import client, report
+from ibexporter.cli import asking
 from ibexporter.kernel.files import as_text
+from ibexporter.model.snapshot import Verdict
 from ibexporter.printable import printable
-from ibexporter.queries import Answer, Question
+from ibexporter.report import job_report
+from ibexporter.report.answers import Answer, Question
 
 NO_SUCH_JOB = 4
 MOST_SAMPLES = 11
@@ -19,17 +20,17 @@ JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 def main(options: Namespace) -> int:
     job_id = options.job_id or next(filter(None, map(os.environ.get, JOB_VARIABLES)), "")
     question = Question("job", as_text(job_id)[:256])
-    answer = client.ask_daemon(question, options) or _watch(question, options)
+    answer = asking.ask_daemon(question, options) or _watch(question, options)
     if not answer.job:
         print(f"ibexporter: {printable(answer.refusal)}", file=sys.stderr)
         return NO_SUCH_JOB
-    report.show(answer.job, sys.stdout, options.json)
-    return report.EXIT_STATUS.get(answer.job.job.state.verdict, 0)
+    job_report.show(answer.job, sys.stdout, options.json)
+    return job_report.EXIT_STATUS.get(answer.job.job.state.verdict, 0)
 
 
 def _watch(question: Question, options: Namespace) -> Answer:
     answer = Answer()
-    for count, answer in enumerate(islice(client.own_answers(question, options), MOST_SAMPLES)):
+    for count, answer in enumerate(islice(asking.own_answers(question, options), MOST_SAMPLES)):
         # Rates need a few samples, even where the verdict is plain at once.
         if not answer.job or (count >= 3 and answer.job.job.state.verdict is not Verdict.IDLE):
             break

@@ -13,15 +13,15 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.profile import LAUNCHERS
-from ibexporter.analysis.snapshot import JobState, JobView, Snapshot, Verdict
-from ibexporter.cli import report
+from ibexporter.analysis.job.profile import LAUNCHERS
 from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
+from ibexporter.model.snapshot import JobState, JobView, Snapshot, Verdict
 from ibexporter.printable import printable
-from ibexporter.queries import report_on
+from ibexporter.report import job_report
+from ibexporter.report.answers import report_on
 from ibexporter.sampler.loop import SamplingLoop
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.schedulers.command import CommandFinder
@@ -79,7 +79,7 @@ def main(options: Namespace) -> int:
     snapshot = sampler.sample(time.monotonic())
     job = _outcome(snapshot, name)
     with contextlib.suppress(OSError):
-        report.show(report_on(job, snapshot), output, options.json)
+        job_report.show(report_on(job, snapshot), output, options.json)
     if status == 0 and options.fail_on_fallback and job.state.verdict is Verdict.TCP_FALLBACK:
         return 1
     return _exit_like(status)

@@ -7,11 +7,11 @@ from ibexporter import listeners
 from ibexporter.cli.main import DEFAULT_SOCKET, PORT
 from ibexporter.cli.setup import build_setup, start_logging
 from ibexporter.config import Config
-from ibexporter.daemon import Daemon
 from ibexporter.errors import UsageError
 from ibexporter.sampler.loop import Sampler
 from ibexporter.sampler.node import NodeSampler
-from ibexporter.web.security import Security
+from ibexporter.serve.daemon import Daemon
+from ibexporter.serve.security import Security
 
 log = logging.getLogger(__name__)
 

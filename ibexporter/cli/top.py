@@ -16,12 +16,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ibexporter.cli import client
-from ibexporter.cli.terminal import VERDICT_STYLES, Terminal, rate, table, text
+from ibexporter.cli import asking
 from ibexporter.errors import UsageError
-from ibexporter.overview import Overview
-from ibexporter.queries import Question
-from ibexporter.records import RX, TX
+from ibexporter.model.records import RX, TX
+from ibexporter.report.answers import Question
+from ibexporter.report.overview import Overview
+from ibexporter.report.terminal import VERDICT_STYLES, Terminal, rate, table, text
 
 QUESTION = Question("overview")
 # Without a daemon, this many samples are enough for rates and a verdict.
@@ -46,12 +46,12 @@ def main(options: Namespace) -> int:
 
 
 def _overviews(options: Namespace, skip: int) -> Iterator[Overview]:
-    while answer := client.ask_daemon(QUESTION, options):
+    while answer := asking.ask_daemon(QUESTION, options):
         if not answer.overview:
             raise UsageError(answer.refusal)
         yield answer.overview
     yield from (
-        own.overview for own in islice(client.own_answers(QUESTION, options), skip, None) if own.overview
+        own.overview for own in islice(asking.own_answers(QUESTION, options), skip, None) if own.overview
     )
 
 

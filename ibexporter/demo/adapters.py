@@ -3,14 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ibexporter.demo.jobs import GB, SimulatedJob
-from ibexporter.kernel import counters, drivers, ethtool, mad
-from ibexporter.kernel.counters import Counter
-from ibexporter.kernel.device import DeviceReading, Usage
-from ibexporter.kernel.identity import Device, Pcie, PortInfo
-from ibexporter.kernel.lanes import Tables
-from ibexporter.kernel.port import ACTIVE, Ipoib, Link, PortId, PortReading
-from ibexporter.kernel.rdma_netlink import RTS, QueuePair, Resources
+from ibexporter.demo.templates import GB, SimulatedJob
+from ibexporter.kernel import drivers, ethtool, mad
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import (
+    ACTIVE,
+    Device,
+    DeviceReading,
+    Ipoib,
+    Link,
+    Pcie,
+    PortId,
+    PortInfo,
+    PortReading,
+    Tables,
+)
+from ibexporter.model.usage import RTS, QueuePair, Resources, Usage
 
 SICK_RAIL, STORAGE_RAIL = 7, 8
 FULL_PACKET = 4096 + 24

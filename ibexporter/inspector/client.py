@@ -7,7 +7,8 @@ import msgspec
 
 from ibexporter.inspector.protocol import Reply, Request
 from ibexporter.kernel import network
-from ibexporter.kernel.processes import Process, ProcessReader
+from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.workload import Process
 
 
 class InspectorUnreachable(OSError):

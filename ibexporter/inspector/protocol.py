@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ibexporter.kernel.processes import Process
-from ibexporter.records import Record
+from ibexporter.model.records import Record
+from ibexporter.model.workload import Process
 
 Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
 

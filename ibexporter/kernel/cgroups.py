@@ -7,7 +7,7 @@ from itertools import islice
 
 from ibexporter.kernel.files import read_text
 from ibexporter.kernel.mounts import Root, mounts
-from ibexporter.records import Record
+from ibexporter.model.records import Record
 
 # Of one job. Those nearest its top are read first, so deep nesting hides none of the scheduler's own.
 MOST_CGROUPS = 2048

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from ibexporter.kernel import identity, polling, procfs
-from ibexporter.kernel.counters import Counter
 from ibexporter.kernel.drivers import UNKNOWN
 from ibexporter.kernel.files import list_directory
-from ibexporter.kernel.identity import Device
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.polling import CounterFiles
-from ibexporter.kernel.port import Options, PortReader, PortReading, Timer
-from ibexporter.kernel.rdma_netlink import QueuePair, RdmaNetlink, Resources
-from ibexporter.records import Record
+from ibexporter.kernel.port import Options, PortReader, Timer
+from ibexporter.kernel.rdma_netlink import RdmaNetlink
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Device, DeviceReading
+from ibexporter.model.records import Record
+from ibexporter.model.usage import QueuePair, Usage
 
 DESCRIPTION_INTERVAL = 120
 # A new device's ports, verbs file and interfaces appear a moment after it does.
@@ -28,23 +29,6 @@ class Request(Record, frozen=True):
     list_queue_pairs: bool = False
     queue_pairs_per_second: float = 0  # this device's part of the budget
     refresh_tables: bool = False
-
-
-class Usage(Record, frozen=True):
-    resources: Resources
-    pids: frozenset[int]
-
-
-class DeviceReading(Record, frozen=True):
-    time: float
-    device: Device
-    ports: tuple[PortReading, ...]
-    counters: Mapping[Counter, int] = {}
-    usage: Usage | None = None
-    # With each creator given as a process, not a thread. None unless they were listed just now.
-    queue_pairs: list[QueuePair] | None = None
-    listing_period: float = math.inf  # the shortest that the budget allows
-    listing_seconds: float = 0  # how far the sequence numbers may be ahead of the counters
 
 
 class DeviceReader:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ibexporter.kernel import counters
-from ibexporter.kernel.counters import Counter, Quantity
 from ibexporter.kernel.files import as_text
-from ibexporter.records import RX, TX
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter, Quantity
+from ibexporter.model.records import RX, TX
 
 NOTHING = "(?!)"
 

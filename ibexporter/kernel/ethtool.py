@@ -9,10 +9,10 @@ import struct
 from collections.abc import Sequence
 from functools import cache
 
-from ibexporter.kernel import counters
-from ibexporter.kernel.counters import Counter
 from ibexporter.kernel.files import decode
-from ibexporter.records import RX, TX
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter
+from ibexporter.model.records import RX, TX
 
 SIOCETHTOOL = 0x8946
 GSTRINGS, GSTATS, GSSET_INFO = 0x1B, 0x1D, 0x37

@@ -7,60 +7,14 @@ from ibexporter.kernel import drivers
 from ibexporter.kernel.drivers import Driver
 from ibexporter.kernel.files import as_text, list_directory, list_numbers, read_link, read_number, read_text
 from ibexporter.kernel.network import IPOIB_TYPE
-from ibexporter.records import Record
+from ibexporter.model.hardware import LARGEST_MTU, PARTITION, Device, Pcie, PortInfo
 
 GID_SLOTS = 16
-LARGEST_MTU = 4096
-INFINIBAND_HEADERS = 24
 # The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
 ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
-# The two parts of a partition key.
-FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-
-
-class Pcie(Record, frozen=True):
-    speed: float  # GT/s a lane
-    width: int
-
-    @property
-    def bytes_per_second(self) -> float:
-        encoding = 0.8 if self.speed < 8 else 128 / 130
-        return self.speed * 1e9 * encoding * self.width / 8
-
-
-class Device(Record, frozen=True):
-    name: str
-    driver: str = "unknown"
-    board_id: str = ""
-    firmware_version: str = ""
-    hca_type: str = ""
-    guid: str = ""
-    pci_address: str = ""
-    numa_node: str = ""
-    pcie: Pcie | None = None
-    is_virtual_function: bool = False
-    is_iwarp: bool = False
-    files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
-    hides_queue_pairs: bool = False
-    counts_sequence: bool = True
-
-
-class PortInfo(Record, frozen=True):
-    link_layer: str = ""
-    guid: str = ""
-    lid: int | None = None
-    manager_lid: int | None = None
-    netdevs: tuple[str, ...] = ()
-    has_ip_gid: bool = False
-    mtu: int = LARGEST_MTU  # sysfs does not show InfiniBand's, so there it is an upper bound
-    headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
-
-    @property
-    def is_infiniband(self) -> bool:
-        return self.link_layer == "InfiniBand"
 
 
 def identify_driver(path: str) -> Driver:

@@ -3,18 +3,12 @@
 from collections.abc import Collection
 
 from ibexporter.kernel import identity
-from ibexporter.kernel.counters import Counter
 from ibexporter.kernel.ethtool import PriorityReader
-from ibexporter.kernel.identity import Device, PortInfo
 from ibexporter.kernel.mad import LaneReader
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.umad import Umad
-from ibexporter.records import Record
-
-
-class Tables(Record, frozen=True):
-    pkeys: tuple[int, ...] = ()
-    sl_to_vl: tuple[int, ...] = ()
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Device, PortInfo, Tables
 
 
 class Lanes:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ibexporter.kernel import counters
-from ibexporter.kernel.counters import Counter, Quantity, ceiling
-from ibexporter.kernel.identity import FULL_MEMBER
 from ibexporter.kernel.umad import DIRECTED_SUBNET, MELLANOX, PERFORMANCE
-from ibexporter.records import RX, TX
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter, Quantity, ceiling
+from ibexporter.model.hardware import FULL_MEMBER
+from ibexporter.model.records import RX, TX
 
 # Takes the class, attribute, modifier, LID and PKey index, as `Umad.get` does.
 Get = Callable[[int, int, int, int, int], bytes | None]

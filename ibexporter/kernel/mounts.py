@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 
 from ibexporter.kernel.files import read_text
-from ibexporter.records import Record
+from ibexporter.model.records import Record
 
 
 class Mount(Record, frozen=True):

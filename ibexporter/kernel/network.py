@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from ibexporter.kernel import netlink, sock_diag
 from ibexporter.kernel.files import decode
 from ibexporter.kernel.netlink import Netlink
-from ibexporter.kernel.sock_diag import Socket
-from ibexporter.records import Record
+from ibexporter.model.networking import Address, NetworkReading
 
 GET_LINK, GET_ADDRESS = 18, 22
 LINK_NAME, ADDRESS, LOCAL_ADDRESS = 3, 1, 2
@@ -20,21 +19,6 @@ ADDRESS_LIFETIME = 60
 
 _LINK = struct.Struct("=2xHi8x")
 _ADDRESS = struct.Struct("=xB2xi")
-
-
-class Address(Record, frozen=True):
-    interface: str
-    is_ipoib: bool
-    subnet: ipaddress.IPv4Network | ipaddress.IPv6Network
-
-
-class NetworkReading(Record, frozen=True):
-    time: float
-    addresses: dict[bytes, Address]
-    sockets: list[Socket]  # those that leave the node
-    listening_ports: frozenset[int]
-    closed: list[Socket]
-    overflowed: bool = False
 
 
 def parse_addresses(links: Iterable[bytes], addresses: Iterable[bytes]) -> dict[bytes, Address]:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ibexporter.kernel import counters
-from ibexporter.kernel.counters import Counter, Quantity
 from ibexporter.kernel.drivers import Driver
 from ibexporter.kernel.files import PolledFile, list_directory
-from ibexporter.records import RX, TX
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter, Quantity
+from ibexporter.model.records import RX, TX
 
 # How long a counter is still read at the faster pace after it last changed.
 MOVING_SECONDS = 300

@@ -5,68 +5,24 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import NamedTuple
 
-from ibexporter.kernel import counters, identity, polling
-from ibexporter.kernel.counters import Counter, Quantity
+from ibexporter.kernel import identity, polling
 from ibexporter.kernel.drivers import Driver
 from ibexporter.kernel.files import PolledFile, leading_number, list_directory
-from ibexporter.kernel.identity import Device, PortInfo
-from ibexporter.kernel.lanes import Lanes, Tables
+from ibexporter.kernel.lanes import Lanes
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.polling import CounterFiles, TrafficCounter
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
-from ibexporter.records import Record
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter, Quantity
+from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, PortReading
+from ibexporter.model.records import MaybePair
 
-DOWN, INIT, ARMED, ACTIVE = 1, 2, 3, 4
 # Moving bytes prove that a link is up. While they stand still, its state is read this often.
 IDLE_STATE_INTERVAL = 5
 TABLES_INTERVAL = 600
 
 _RATE = re.compile(r"(\d{1,5}(?:\.\d+)?) Gb/sec(?: \((\d{1,2})X ?(\w*))?", re.IGNORECASE)
-
-MaybePair = tuple[int | None, int | None]
-
-
-class PortId(NamedTuple):
-    device: str
-    number: str
-
-    def __str__(self) -> str:
-        return f"{self.device}/{self.number}"
-
-
-class Link(Record, frozen=True):
-    state: int | None = None
-    physical_state: int | None = None
-    rate: int | None = None  # bytes per second, as the kernel states it
-    width: int | None = None
-    generation: str = ""  # such as NDR
-
-    @property
-    def active(self) -> bool:
-        return self.state is not None and self.state >= ACTIVE
-
-
-class Ipoib(NamedTuple):
-    sent: int
-    received: int
-    packets_sent: int
-    packets_received: int
-
-
-class PortReading(Record, frozen=True):
-    id: PortId
-    info: PortInfo
-    link: Link
-    bytes: MaybePair
-    # Raw values. This is a new mapping only when a value has changed.
-    counters: Mapping[Counter, int] = {}
-    saturated: tuple[str, ...] = ()  # of the traffic counters
-    tables: Tables = Tables()
-    lanes_status: str = "unsupported"
-    ipoib: Ipoib | None = None
-    packets: MaybePair = (None, None)  # fresh, and only beside a listing of queue pairs
 
 
 @dataclass(frozen=True)

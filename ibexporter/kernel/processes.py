@@ -13,7 +13,7 @@ from itertools import islice
 from ibexporter.kernel import allowlist, procfs
 from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
 from ibexporter.kernel.procfs import Status
-from ibexporter.records import Record
+from ibexporter.model.workload import Process, Runtime
 
 ENVIRONMENT_LIMIT = 2 << 20
 VALUE_LIMIT = 512
@@ -29,32 +29,6 @@ MOST_BYTES_KEPT = 4 << 20
 _DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|cxi\d+))(?: \(deleted\))?$")
 _MAPPED_PATH = re.compile(rb" (/[^\n]*)")
 _MEMLOCK = re.compile(r"^Max locked memory +(\d+)", re.MULTILINE)
-
-
-class Runtime(Record, frozen=True):
-    """What a process was told and what it has loaded."""
-
-    environment: dict[str, str] = {}
-    mapped: tuple[str, ...] = ()  # libraries by path, shared memory by kind
-    threads: tuple[str, ...] = ()
-    memlock: int | None = None  # None for unlimited
-    # The verbs files in its view of /dev, and whether it may open each. None if that cannot be seen.
-    device_files: dict[str, bool] | None = None
-    in_container: bool = False
-
-
-class Process(Record, frozen=True):
-    pid: int
-    name: str = ""
-    uid: int | None = None
-    started: int = 0
-    readable: bool = True
-    network: int = 0  # the namespace's inode
-    sockets: tuple[int, ...] = ()
-    devices: tuple[str, ...] = ()
-    # Changes whenever the runtime may have. If it has not, `runtime` is left out.
-    version: int = 0
-    runtime: Runtime | None = None
 
 
 def parse_environment(data: bytes) -> dict[str, str]:

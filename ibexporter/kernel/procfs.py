@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ibexporter.kernel.files import list_numbers, read_text
-from ibexporter.records import Record
+from ibexporter.model.records import Record
 
 _FIELD = re.compile(r"^(Name|Tgid|PPid|Uid|Gid|Groups):[ \t]*(.*)$", re.MULTILINE)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ibexporter.kernel import netlink
 from ibexporter.kernel.files import decode
 from ibexporter.kernel.netlink import Netlink, attributes, u32_attribute
-from ibexporter.records import Record
+from ibexporter.model.usage import QueuePair, Resources
 
 # Commands and attributes, from include/uapi/rdma/rdma_netlink.h.
 GET, RES_GET, RES_QP_GET, RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (1, 9, 10, 14, 17, 22))
@@ -18,32 +18,6 @@ STAT_TABLE, STAT_NAME, STAT_VALUE = 80, 82, 83
 
 MANAGEMENT_TYPES = (0, 1)
 CONNECTED_TYPES = (2, 3)  # RC and UC
-RTR, RTS, SQD = 2, 3, 4
-
-
-class QueuePair(Record, frozen=True):
-    number: int
-    port: int
-    creator: int  # a thread; 0 if it has ended, or if the owner is the kernel
-    kernel_owner: str
-    domain: int
-    # Only a connected queue pair numbers the packets of both directions.
-    connected: bool
-    state: int
-    send_sequence: int
-    receive_sequence: int
-
-    @property
-    def ready(self) -> bool:
-        return self.state in (RTR, RTS, SQD)
-
-
-class Resources(Record, frozen=True):
-    """How much is open on a device. Counting costs no firmware command."""
-
-    queue_pairs: int
-    domains: int
-    contexts: int
 
 
 def _number(fields: dict[int, bytes], kind: int) -> int:

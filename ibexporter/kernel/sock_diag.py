@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ibexporter.kernel import netlink
 from ibexporter.kernel.netlink import Netlink
-from ibexporter.records import Record
+from ibexporter.model.networking import Socket
 
 BY_FAMILY = 20
 TCP_INFO, CGROUP_ID = 2, 21
@@ -23,21 +23,6 @@ _MESSAGE = struct.Struct("=BB2xHH16s16s4xQ12xII")
 _INFO = struct.Struct("=120xQQ16xII")
 _CGROUP = struct.Struct("=Q")
 _V4_IN_V6 = bytes(10) + b"\xff\xff"
-
-
-class Socket(Record, frozen=True, gc=False):
-    cookie: int
-    inode: int  # 0 once no process has it open
-    uid: int
-    cgroup: int  # 0 if the kernel does not say
-    listening: bool
-    local: bytes  # 4 bytes for IPv4, also on an IPv6 socket
-    local_port: int
-    remote: bytes
-    remote_port: int
-    sent: int
-    received: int
-    segments: int  # with data, in both directions
 
 
 def _offsets(message: bytes) -> tuple[int, int]:

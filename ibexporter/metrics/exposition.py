@@ -14,9 +14,9 @@ from prometheus_client import exposition as text_format
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_format
 
-from ibexporter.analysis.snapshot import Snapshot
 from ibexporter.metrics import views
 from ibexporter.metrics.families import Family
+from ibexporter.model.snapshot import Snapshot
 
 GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 

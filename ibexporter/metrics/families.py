@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ibexporter.kernel.counters import DEVICE_GAUGE, DEVICE_OTHER, QUANTITIES, Quantity
-from ibexporter.records import DIRECTIONS
+from ibexporter.model.counters import DEVICE_GAUGE, DEVICE_OTHER, QUANTITIES, Quantity
+from ibexporter.model.records import DIRECTIONS
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ibexporter.analysis.snapshot import Snapshot
 from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder, Format
+from ibexporter.model.snapshot import Snapshot
 
 MOST_SCRAPERS = 16
 # A snapshot is served for a second. This leaves half as much again for a scraper that comes early.

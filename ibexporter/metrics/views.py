@@ -7,15 +7,15 @@ from itertools import chain, count
 from typing import Any, NamedTuple
 
 from ibexporter import __version__
-from ibexporter.analysis.bursts import BANDS
-from ibexporter.analysis.causes import PRECEDENCE
-from ibexporter.analysis.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
-from ibexporter.kernel import counters
-from ibexporter.kernel.identity import FULL_MEMBER, PARTITION, Device
+from ibexporter.analysis.job.causes import PRECEDENCE
+from ibexporter.analysis.link.bursts import BANDS
 from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
+from ibexporter.model import counters
+from ibexporter.model.hardware import FULL_MEMBER, PARTITION, Device
+from ibexporter.model.records import RX, TX
+from ibexporter.model.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
 from ibexporter.printable import printable
-from ibexporter.records import RX, TX
 
 
 class Columns(NamedTuple):

@@ -4,13 +4,15 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
-from ibexporter.analysis.observation import SourceStatus, Wants
 from ibexporter.config import Config
-from ibexporter.kernel.device import DeviceReader, DeviceReading, Request, Usage
+from ibexporter.kernel.device import DeviceReader, Request
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.hotplug import Hotplug, list_devices
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.port import Options, Timer
+from ibexporter.model.hardware import DeviceReading
+from ibexporter.model.observation import SourceStatus, Wants
+from ibexporter.model.usage import Usage
 from ibexporter.sampler.workers import Source, Workers
 
 # While a job asks for a partition key that seems absent, the tables are read again this often.

@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import asdict, replace
 
 from ibexporter import config
-from ibexporter.analysis.observation import JobReading
 from ibexporter.inspector.client import Inspector, InspectorUnreachable
 from ibexporter.kernel.cgroups import MOST_PROCESSES, CgroupTree, Members
 from ibexporter.kernel.files import as_text
-from ibexporter.kernel.processes import Process, Runtime
 from ibexporter.kernel.procfs import read_status
-from ibexporter.records import Record
+from ibexporter.model.records import Record
+from ibexporter.model.workload import Hints, JobReading, Process, Runtime
 from ibexporter.sampler.workers import STALE_SECONDS
-from ibexporter.schedulers.base import Hints, Job, Place
+from ibexporter.schedulers.base import Job, Place
 
 # Ranks mostly have the same settings and libraries. A job with more variety than this keeps only the first.
 MOST_RUNTIMES = 64

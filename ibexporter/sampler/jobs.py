@@ -7,8 +7,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.observation import JobReading, SourceStatus
-from ibexporter.kernel.sock_diag import Socket
+from ibexporter.model.networking import Socket
+from ibexporter.model.observation import SourceStatus
+from ibexporter.model.workload import JobReading
 from ibexporter.sampler.inspection import Inspected, Inspection
 from ibexporter.sampler.workers import Source, Workers
 from ibexporter.schedulers.base import Job

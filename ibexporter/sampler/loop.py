@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from ibexporter.analysis.snapshot import JobView, Snapshot
+from ibexporter.model.snapshot import JobView, Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.observation import SourceStatus
 from ibexporter.kernel.files import as_text
+from ibexporter.model.observation import SourceStatus
 from ibexporter.sampler.workers import Source, Workers
 
 LOOKUPS_PER_SAMPLE = 16

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ibexporter.analysis.node import Analyzer
-from ibexporter.analysis.observation import Observation
-from ibexporter.analysis.snapshot import JobView, Snapshot
+from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.cgroups import CgroupTree
-from ibexporter.kernel.device import DeviceReading
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.port import Options
+from ibexporter.model.hardware import DeviceReading
+from ibexporter.model.observation import Observation
+from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.sampler.devices import DeviceSampler
 from ibexporter.sampler.inspection import Inspection
 from ibexporter.sampler.jobs import JobSampler

@@ -3,8 +3,8 @@
 import os
 import time
 
-from ibexporter.analysis.observation import OwnProcess
 from ibexporter.kernel.files import PolledFile
+from ibexporter.model.observation import OwnProcess
 
 
 class OwnProcessReader:

@@ -8,12 +8,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.observation import JobReading, SourceStatus
 from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.mounts import Root
-from ibexporter.kernel.network import Network, NetworkReading, open_sockets
+from ibexporter.kernel.network import Network, open_sockets
 from ibexporter.kernel.processes import namespace_of
-from ibexporter.kernel.sock_diag import Socket
+from ibexporter.model.networking import NetworkReading, Socket
+from ibexporter.model.observation import SourceStatus
+from ibexporter.model.workload import JobReading
 from ibexporter.sampler.workers import Source, Workers
 
 MOST_NAMESPACES = 128

@@ -5,20 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ibexporter.kernel.cgroups import Members
-from ibexporter.records import Record
+from ibexporter.model.records import Record
+from ibexporter.model.workload import Hints
 
 NOWHERE = re.compile("(?!)")
-
-
-class Hints(Record, frozen=True):
-    """What a job's environment says about it. The job can forge all of this."""
-
-    nodes: int | None = None
-    host_lists: tuple[str, ...] = ()
-    name: str = ""
-    account: str = ""
-    partition: str = ""
-    array_id: str = ""  # the form that users know, such as 120_7
 
 
 class Place(Record, frozen=True):
@@ -26,10 +16,6 @@ class Place(Record, frozen=True):
 
     procfs: str
     pod_logs: str
-
-
-def count(text: str) -> int | None:
-    return int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
 
 
 @dataclass(frozen=True)

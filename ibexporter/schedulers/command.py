@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from ibexporter.kernel.procfs import ProcessTable
-from ibexporter.schedulers.base import Hints, Job, Scheduler
+from ibexporter.model.workload import Hints
+from ibexporter.schedulers.base import Job, Scheduler
 from ibexporter.schedulers.finder import Found
 from ibexporter.schedulers.slurm import SLURM
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from ibexporter.kernel.cgroups import CgroupTree, subdirectories
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import ProcessTable
-from ibexporter.records import Record
+from ibexporter.model.records import Record
 from ibexporter.schedulers import SCHEDULERS, flux, slurm
 from ibexporter.schedulers.base import Job, Scheduler
 

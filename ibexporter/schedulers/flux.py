@@ -2,7 +2,8 @@
 
 import re
 
-from ibexporter.schedulers.base import Hints, Scheduler, count
+from ibexporter.model.workload import Hints, count
+from ibexporter.schedulers.base import Scheduler
 
 # The units belong to the `flux` user's own systemd, so that one user's cgroups are trusted.
 SERVICE_USER = "flux"

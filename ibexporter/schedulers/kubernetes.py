@@ -3,7 +3,8 @@
 import re
 
 from ibexporter.kernel.files import as_text, list_directory
-from ibexporter.schedulers.base import Hints, Place, Scheduler
+from ibexporter.model.workload import Hints
+from ibexporter.schedulers.base import Place, Scheduler
 
 # A static pod's UID is a hash with no dashes.
 _UID = r"(?P<id>[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})"

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from ibexporter.schedulers.base import Hints, Scheduler
+from ibexporter.model.workload import Hints
+from ibexporter.schedulers.base import Scheduler
 
 
 def _hints(environment: Mapping[str, str]) -> Hints:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from ibexporter.schedulers.base import Hints, Scheduler, count
+from ibexporter.model.workload import Hints, count
+from ibexporter.schedulers.base import Scheduler
 
 _HOME = r"/(?:[^/]+\.service/jobid|pbspro\.slice)"
 _ID = r"(?P<id>\d[^/]*?)(?<!\.orphan)"

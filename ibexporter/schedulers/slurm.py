@@ -6,8 +6,9 @@ from functools import lru_cache
 
 from ibexporter.kernel.cgroups import Members
 from ibexporter.kernel.procfs import ProcessTable, read_title
-from ibexporter.schedulers.base import Hints, Job, Place, Scheduler, count
-from ibexporter.schedulers.hostlist import HostList
+from ibexporter.model.hostlist import HostList
+from ibexporter.model.workload import Hints, count
+from ibexporter.schedulers.base import Job, Place, Scheduler
 
 STEP_DAEMON = "slurmstepd"
 MOST_NODES = 10**9

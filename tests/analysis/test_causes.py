@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis import causes, profile
-from ibexporter.analysis.causes.case import Case
-from ibexporter.analysis.requests import FAULTS, check_requests
+from ibexporter.analysis.job import causes, profile
+from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job.requests import FAULTS, check_requests
 from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
 from ibexporter.kernel import allowlist
-from ibexporter.kernel.processes import ProcessReader, Runtime
+from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.workload import Runtime
 from tests.support.node import Node
 from tests.support.testbed import start_rank
 from tests.support.tree import Tree, write

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis.deltas import SlowCounters
+from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.kernel import drivers
 from tests.support.tree import MLX5_HARDWARE, write
 

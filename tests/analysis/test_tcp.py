@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter import config
-from ibexporter.analysis.peers import Site, Surroundings
-from ibexporter.analysis.profile import Role
-from ibexporter.analysis.tcp import TcpAccount, TcpLedger
-from ibexporter.kernel.network import NetworkReading
-from ibexporter.kernel.sock_diag import Socket
+from ibexporter.analysis.job.profile import Role
+from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
+from ibexporter.analysis.tcp.peers import Site, Surroundings
+from ibexporter.model.networking import NetworkReading, Socket
 from tests.support import testbed as net
 from tests.support.daemon import COMMAND
 from tests.support.testbed import Bed

@@ -7,8 +7,8 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler
 
 from ibexporter.config import Config
-from ibexporter.demo.jobs import TEMPLATES
-from ibexporter.demo.sampler import DemoSampler
+from ibexporter.demo.stand_in import DemoSampler
+from ibexporter.demo.templates import TEMPLATES
 from ibexporter.metrics.exposition import TEXT, Encoder
 from tests.benchmarks.harness import megabytes, repeating, row
 from tests.support.dashboards import dashboards, query_variables, run, selections

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from ibexporter.analysis import node as analysis
+from ibexporter.analysis import analyzer as analysis
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.sampler import inspection
 from tests.support import daemon

@@ -16,8 +16,8 @@ from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.mounts import Root
-from ibexporter.kernel.processes import Process
 from ibexporter.metrics.exposition import TEXT, Encoder
+from ibexporter.model.workload import Process
 from ibexporter.sampler import inspection
 from ibexporter.sampler.node import NodeSampler, Setup
 from ibexporter.schedulers.base import Job

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from ibexporter.errors import UsageError
-from ibexporter.web.security import Security
+from ibexporter.serve.security import Security
 from tests.support import daemon
 from tests.support.daemon import Daemon
 from tests.support.monitoring import Prometheus

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis.deltas import SlowCounters
+from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.kernel import ethtool, mad, umad
 from tests.support.waiting import wait_for
 

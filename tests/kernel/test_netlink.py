@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter.kernel import netlink, network, rdma_netlink, sock_diag
-from ibexporter.kernel.rdma_netlink import QueuePair
+from ibexporter.model.usage import QueuePair
 from tests.support.queue_pairs import SimulatedNetlink, attribute, listing, on_every_device
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.schedulers.hostlist import HostList
+from ibexporter.model.hostlist import HostList
 
 ranges = st.tuples(st.integers(0, 30), st.integers(0, 5), st.integers(1, 3))
 dimensions = st.lists(

@@ -3,7 +3,7 @@
 import struct
 
 from ibexporter.kernel import device, rdma_netlink
-from ibexporter.kernel.rdma_netlink import Resources
+from ibexporter.model.usage import Resources
 
 
 def attribute(kind, value):

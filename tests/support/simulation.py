@@ -5,16 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ibexporter import config
-from ibexporter.analysis.node import Analyzer
-from ibexporter.analysis.observation import JobReading, Observation
-from ibexporter.kernel.device import DeviceReading, Usage
-from ibexporter.kernel.identity import Device, PortInfo
-from ibexporter.kernel.network import Address, NetworkReading
-from ibexporter.kernel.port import Ipoib, Link, PortId, PortReading
-from ibexporter.kernel.processes import Process, Runtime
-from ibexporter.kernel.rdma_netlink import RTS, QueuePair, Resources
-from ibexporter.kernel.sock_diag import Socket
-from ibexporter.schedulers.base import Hints
+from ibexporter.analysis.analyzer import Analyzer
+from ibexporter.model.hardware import Device, DeviceReading, Ipoib, Link, PortId, PortInfo, PortReading
+from ibexporter.model.networking import Address, NetworkReading, Socket
+from ibexporter.model.observation import Observation
+from ibexporter.model.usage import RTS, QueuePair, Resources, Usage
+from ibexporter.model.workload import Hints, JobReading, Process, Runtime
 
 MTU, HEADERS = 4096, 24
 SUBNET = ipaddress.ip_network("198.51.100.0/24")

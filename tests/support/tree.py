@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from ibexporter.kernel import counters
+from ibexporter.model import counters
 
 TRAFFIC = ("port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets")
 WIDE_ONLY = tuple(f"{cast}cast_{way}_packets" for cast in ("uni", "multi") for way in ("xmit", "rcv"))

@@ -1,0 +1,1 @@
+"""One job: what it runs on, its verdict, and what explains that."""

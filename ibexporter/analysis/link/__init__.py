@@ -1,0 +1,1 @@
+"""A port's counters over time: advances, bursts and health."""

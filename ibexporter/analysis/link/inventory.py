@@ -1,0 +1,92 @@
+"""The devices that the node has, and those it has lost."""
+
+from collections.abc import Collection, Iterator
+
+from ibexporter.analysis.link.deltas import SlowCounters
+from ibexporter.analysis.link.health import fastest_by_model
+from ibexporter.analysis.link.history import Movement, PortTracker
+from ibexporter.model.hardware import Device, DeviceReading, PortId
+from ibexporter.model.snapshot import CounterValues, PortState, PortTraffic
+
+MOST_LOST_DEVICES = 64
+
+
+class DeviceTable:
+    def __init__(self) -> None:
+        self.ports: dict[PortId, PortTracker] = {}
+        self.has_had_adapter = False
+        self._readings: dict[str, DeviceReading] = {}
+        self._counters: dict[str, SlowCounters] = {}
+        self._lost: dict[str, Device] = {}
+        self._states: tuple[PortState, ...] = ()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(reading.device for reading in self._readings.values())
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        return tuple(self._lost)
+
+    def keep(self, present: Collection[str]) -> None:
+        self.has_had_adapter |= bool(present)
+        for name in [name for name in self._readings if name not in present]:
+            device = self._readings.pop(name).device
+            self._counters.pop(name, None)
+            self.ports = {port_id: port for port_id, port in self.ports.items() if port_id.device != name}
+            # Virtual functions move into containers all the time.
+            if not device.is_virtual_function and len(self._lost) < MOST_LOST_DEVICES:
+                self._lost[name] = device
+
+    def update(self, reading: DeviceReading) -> Iterator[tuple[PortTracker, float, Movement]]:
+        """Each of the device's ports, the seconds since its last reading, and what moved in them."""
+        device = reading.device
+        earlier = self._readings.get(device.name)
+        self._readings[device.name] = reading
+        if not earlier or len(earlier.ports) != len(reading.ports) or earlier.device != device:
+            self._lost = {name: lost for name, lost in self._lost.items() if not _is_same(lost, device)}
+            current = {port.id for port in reading.ports}
+            self.ports = {
+                i: port for i, port in self.ports.items() if i.device != device.name or i in current
+            }
+        if reading.counters or device.name in self._counters:
+            counters = self._counters.setdefault(device.name, SlowCounters())
+            if counters.raw is not reading.counters:
+                counters.update(reading.counters)
+        for port_reading in reading.ports:
+            port = self.ports.get(port_reading.id) or self.ports.setdefault(
+                port_reading.id, PortTracker(reading, port_reading)
+            )
+            yield port, reading.time - earlier.time if earlier else 0, port.update(reading, port_reading)
+
+    def port_states(self, now: float) -> tuple[PortState, ...]:
+        """The same object for as long as nothing in it changes."""
+        ports = self.ports.values()
+        fastest = fastest_by_model((port.device, port.reading.info, port.reading.link) for port in ports)
+        states = tuple(port.state(now, fastest) for port in ports)
+        if states != self._states:
+            self._states = states
+        return self._states
+
+    def netdevs(self) -> set[str]:
+        return {netdev for port in self.ports.values() for netdev in port.reading.info.netdevs}
+
+    # A device that no longer answers would look idle and healthy, so its counters are left out.
+
+    def traffic(self, stale: Collection[str]) -> tuple[PortTraffic, ...]:
+        return tuple(port.traffic() for port in self.ports.values() if port.id.device not in stale)
+
+    def counters(self, stale: Collection[str]) -> tuple[CounterValues, ...]:
+        of_devices = (CounterValues(PortId(name, ""), slow.values) for name, slow in self._counters.items())
+        everything = (*(port.counters for port in self.ports.values()), *of_devices)
+        return tuple(values for values in everything if values.id.device not in stale)
+
+
+def _is_same(lost: Device, found: Device) -> bool:
+    """Under its old name, under a new one, or as the bond that it has joined."""
+    same_card = bool(lost.pci_address) and lost.pci_address[:-1] == found.pci_address[:-1]
+    return (
+        lost.name == found.name
+        or (bool(lost.guid) and lost.guid == found.guid)
+        or (same_card and (lost.pci_address == found.pci_address or "bond" in found.name))
+    )

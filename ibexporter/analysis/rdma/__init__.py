@@ -1,0 +1,1 @@
+"""Whose bytes a port carried."""

@@ -1,0 +1,1 @@
+"""Whose bytes each socket carried, and to whom."""

@@ -1,0 +1,166 @@
+"""Counts each socket's bytes once, for the job that owns it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.job.profile import Role
+from ibexporter.analysis.job.verdict import Tcp
+from ibexporter.analysis.tcp.peers import Peers, Surroundings
+from ibexporter.model.networking import NetworkReading, Socket
+from ibexporter.model.records import RX, TX
+
+# A dump can miss a socket, and a close event can come late. Remembering it for a while counts neither twice.
+REMEMBER_SECONDS = 30
+# How long a socket that only its cgroup names may wait for its process to be read.
+ROLE_PATIENCE = 8
+# Latency-bound traffic is many segments on few connections. Heartbeats are the opposite.
+BUSY_SEGMENTS_PER_SECOND = 50
+MOST_INTERFACES = 16
+
+
+class TcpAccount:
+    """One job's TCP traffic."""
+
+    def __init__(self, predates: bool) -> None:
+        self.predates = predates
+        self.peers = Peers()
+        self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
+        self.kinds: dict[str, str] = {}  # of each interface
+        # Bytes and busy segments to the job's other nodes, since the verdict last looked.
+        self.recent = {Role.RANK: [0, 0], Role.OTHER: [0, 0]}
+
+    def total(self, peer: str, interface: str, kind: str) -> list[int]:
+        """The bytes sent and received, to add to."""
+        if interface not in self.kinds and len(self.kinds) >= MOST_INTERFACES:
+            interface = "other"
+        self.kinds[interface] = kind
+        return self.totals.setdefault((peer, interface), [0, 0])
+
+    def take_recent(self, role: Role) -> Tcp:
+        taken = Tcp(*self.recent[role])
+        self.recent[role][:] = 0, 0
+        return taken
+
+
+# Gives a socket's job and, once its process has been read, that process's role.
+Lookup = Callable[[Socket], tuple[TcpAccount | None, Role | None]]
+
+
+class _Route(NamedTuple):
+    total: list[int]
+    recent: list[int] | None  # if the verdict counts it
+
+
+@dataclass(slots=True)
+class _Connection:
+    socket: Socket
+    first_seen: float
+    last_seen: float
+    # What has been counted, or what moved before the first dump.
+    sent: int = 0
+    received: int = 0
+    segments: int = 0
+    inherited: bool = False
+    account: TcpAccount | None = None
+    role: Role | None = None
+    route: _Route | None = None
+
+
+class TcpLedger:
+    """For one network namespace."""
+
+    def __init__(self) -> None:
+        self._connections: dict[int, _Connection] = {}
+        self._time: float | None = None
+        self._next_purge = -math.inf
+
+    def update(self, reading: NetworkReading, lookup: Lookup, around: Surroundings) -> None:
+        now = reading.time
+        is_first = self._time is None
+        seconds, self._time = now - (self._time or now), now
+        connections = self._connections
+        for socket in reading.sockets:
+            connection = connections.get(socket.cookie)
+            if connection:
+                connection.socket, connection.last_seen = socket, now
+            elif is_first:
+                connections[socket.cookie] = _Connection(
+                    socket, now, now, socket.sent, socket.received, socket.segments, True
+                )
+            else:
+                connections[socket.cookie] = _Connection(socket, now, now)
+        for final in reading.closed:
+            if connection := connections.get(final.cookie):
+                connection.socket = _with_final_counts(connection.socket, final)
+        if now >= self._next_purge:
+            self._next_purge = now + REMEMBER_SECONDS / 3
+            self._connections = {k: c for k, c in connections.items() if now - c.last_seen < REMEMBER_SECONDS}
+
+        for connection in connections.values():
+            socket = connection.socket
+            has_moved = socket.sent > connection.sent or socket.received > connection.received
+            # A process may load its stack after it has opened a socket.
+            if connection.role is None or (has_moved and connection.role is not Role.RANK):
+                has_moved |= self._find_owner(connection, lookup)
+            if has_moved and connection.account:
+                route = connection.route or _route(connection, connection.account, now, around)
+                if route:
+                    _count(connection, route, seconds)
+
+    @staticmethod
+    def _find_owner(connection: _Connection, lookup: Lookup) -> bool:
+        """Returns whether its job has just become known."""
+        account, role = lookup(connection.socket)
+        is_news = bool(account) and not connection.account
+        if account and is_news:
+            connection.account = account
+            if connection.inherited and not account.predates:
+                connection.sent = connection.received = connection.segments = 0
+        if role and account is connection.account:
+            connection.role = role
+        return is_news
+
+
+def _route(connection: _Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
+    """Where a connection's bytes belong. None if it is too early to say."""
+    socket, age = connection.socket, now - connection.first_seen
+    if socket.sent + socket.received <= max(2, connection.sent + connection.received):
+        return None  # nothing new, or only SYN and FIN, which count as a byte each
+    is_peer = account.peers.includes(socket, age, around)
+    if is_peer is None or (is_peer and not connection.role and age < ROLE_PATIENCE):
+        return None
+    is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
+    route = _Route(
+        account.total("job" if is_peer else "external", *around.interface_of(socket)),
+        account.recent[connection.role or Role.OTHER] if is_judged else None,
+    )
+    # Anything less may yet turn out to be this.
+    if is_peer and connection.role is Role.RANK:
+        connection.route = route
+    return route
+
+
+def _count(connection: _Connection, route: _Route, seconds: float) -> None:
+    socket = connection.socket
+    sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
+    segments = (socket.segments - connection.segments) % (1 << 32)
+    connection.sent += sent
+    connection.received += received
+    connection.segments = socket.segments
+    route.total[TX] += sent
+    route.total[RX] += received
+    if route.recent:
+        route.recent[0] += sent + received
+        if segments >= BUSY_SEGMENTS_PER_SECOND * seconds:
+            route.recent[1] += segments
+
+
+def _with_final_counts(last: Socket, final: Socket) -> Socket:
+    """A close event names no owner, and after an abortive close its counts are zero."""
+    if final.sent + final.received <= last.sent + last.received:
+        return last
+    return replace(last, sent=final.sent, received=final.received, segments=final.segments)

@@ -1,0 +1,53 @@
+"""Gets answers from the daemon or, where there is none, by sampling with the caller's own rights."""
+
+import os
+import socket
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+import msgspec
+
+from ibexporter.cli.main import DEFAULT_SOCKET
+from ibexporter.errors import UsageError
+from ibexporter.model.snapshot import Snapshot
+from ibexporter.report.answers import Answer, Question, answer
+
+PATIENCE_SECONDS = 10
+
+
+def ask_daemon(question: Question, options: Namespace) -> Answer | None:
+    """None if no daemon is there to ask."""
+    if not options.socket and (options.socket == "" or options.sysfs != "/sys"):
+        return None
+    path = options.socket or DEFAULT_SOCKET
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(PATIENCE_SECONDS)
+            connection.connect(path)
+            connection.sendall(msgspec.json.encode(question) + b"\n")
+            with connection.makefile("rb") as reply:
+                return msgspec.json.decode(reply.readline(), type=Answer)
+    except (OSError, msgspec.DecodeError) as error:
+        if not options.socket and isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            return None
+        raise UsageError(
+            f"the daemon at {path} does not answer: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def own_snapshots(options: Namespace) -> Iterator[Snapshot]:
+    """One each second."""
+    from ibexporter.cli.setup import build_setup, start_quiet_logging
+    from ibexporter.sampler.node import NodeSampler
+
+    start_quiet_logging(options)
+    sampler = NodeSampler(build_setup(options, without={"mad", "ethtool"}))
+    while True:
+        now = time.monotonic()
+        yield sampler.sample(now)
+        time.sleep(max(0, now + 1 - time.monotonic()))
+
+
+def own_answers(question: Question, options: Namespace) -> Iterator[Answer]:
+    return (answer(question, snapshot, os.getuid()) for snapshot in own_snapshots(options))

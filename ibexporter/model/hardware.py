@@ -1,0 +1,115 @@
+"""Devices and ports, and what one reading of them holds."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ibexporter.model.counters import Counter
+from ibexporter.model.records import MaybePair, Record
+from ibexporter.model.usage import QueuePair, Usage
+
+DOWN, INIT, ARMED, ACTIVE = 1, 2, 3, 4
+LARGEST_MTU = 4096
+INFINIBAND_HEADERS = 24
+# The two parts of a partition key.
+FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
+
+
+class Pcie(Record, frozen=True):
+    speed: float  # GT/s a lane
+    width: int
+
+    @property
+    def bytes_per_second(self) -> float:
+        encoding = 0.8 if self.speed < 8 else 128 / 130
+        return self.speed * 1e9 * encoding * self.width / 8
+
+
+class Device(Record, frozen=True):
+    name: str
+    driver: str = "unknown"
+    board_id: str = ""
+    firmware_version: str = ""
+    hca_type: str = ""
+    guid: str = ""
+    pci_address: str = ""
+    numa_node: str = ""
+    pcie: Pcie | None = None
+    is_virtual_function: bool = False
+    is_iwarp: bool = False
+    files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
+    hides_queue_pairs: bool = False
+    counts_sequence: bool = True
+
+
+class PortInfo(Record, frozen=True):
+    link_layer: str = ""
+    guid: str = ""
+    lid: int | None = None
+    manager_lid: int | None = None
+    netdevs: tuple[str, ...] = ()
+    has_ip_gid: bool = False
+    mtu: int = LARGEST_MTU  # sysfs does not show InfiniBand's, so there it is an upper bound
+    headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
+
+    @property
+    def is_infiniband(self) -> bool:
+        return self.link_layer == "InfiniBand"
+
+
+class Tables(Record, frozen=True):
+    pkeys: tuple[int, ...] = ()
+    sl_to_vl: tuple[int, ...] = ()
+
+
+class PortId(NamedTuple):
+    device: str
+    number: str
+
+    def __str__(self) -> str:
+        return f"{self.device}/{self.number}"
+
+
+class Link(Record, frozen=True):
+    state: int | None = None
+    physical_state: int | None = None
+    rate: int | None = None  # bytes per second, as the kernel states it
+    width: int | None = None
+    generation: str = ""  # such as NDR
+
+    @property
+    def active(self) -> bool:
+        return self.state is not None and self.state >= ACTIVE
+
+
+class Ipoib(NamedTuple):
+    sent: int
+    received: int
+    packets_sent: int
+    packets_received: int
+
+
+class PortReading(Record, frozen=True):
+    id: PortId
+    info: PortInfo
+    link: Link
+    bytes: MaybePair
+    # Raw values. This is a new mapping only when a value has changed.
+    counters: Mapping[Counter, int] = {}
+    saturated: tuple[str, ...] = ()  # of the traffic counters
+    tables: Tables = Tables()
+    lanes_status: str = "unsupported"
+    ipoib: Ipoib | None = None
+    packets: MaybePair = (None, None)  # fresh, and only beside a listing of queue pairs
+
+
+class DeviceReading(Record, frozen=True):
+    time: float
+    device: Device
+    ports: tuple[PortReading, ...]
+    counters: Mapping[Counter, int] = {}
+    usage: Usage | None = None
+    # With each creator given as a process, not a thread. None unless they were listed just now.
+    queue_pairs: list[QueuePair] | None = None
+    listing_period: float = math.inf  # the shortest that the budget allows
+    listing_seconds: float = 0  # how far the sequence numbers may be ahead of the counters

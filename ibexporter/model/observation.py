@@ -1,0 +1,48 @@
+"""What the sampler gives the analysis, and what the analysis asks of it in return."""
+
+from collections.abc import Mapping, Sequence
+
+from ibexporter.model.hardware import DeviceReading
+from ibexporter.model.networking import NetworkReading
+from ibexporter.model.records import Record
+from ibexporter.model.workload import JobReading
+
+
+class SourceStatus(Record, frozen=True):
+    name: str
+    device: str = ""
+    success: bool = True
+    stale: bool = False
+    duration: float = 0
+    age: float = 0
+    errors: int = 0
+    error: str = ""
+
+
+class OwnProcess(Record, frozen=True):
+    started: float = 0
+    cpu_seconds: float = 0
+    resident_bytes: int = 0
+
+
+class Observation(Record, frozen=True):
+    time: float  # monotonic
+    wall_time: float
+    devices: Sequence[DeviceReading] = ()  # those read since the last observation
+    present: frozenset[str] = frozenset()  # every device there is, read or not
+    jobs: Sequence[JobReading] = ()
+    # By namespace. None stands for one that is watched but was not read this time.
+    networks: Mapping[int, NetworkReading | None] = {}
+    own_network: int = 0
+    names: Mapping[bytes, str] = {}  # "" for an address that has none
+    sources: Sequence[SourceStatus] = ()
+    unrecognised: Mapping[str, int] = {}
+    jobs_over_limit: int = 0
+    process: OwnProcess = OwnProcess()
+    simulated: bool = False
+
+
+class Wants(Record, frozen=True):
+    queue_pairs: frozenset[str] = frozenset()  # of these devices
+    names: tuple[bytes, ...] = ()
+    tables: bool = False

@@ -1,0 +1,156 @@
+"""Everything known about the node at one moment. Metrics, pages and reports are views of this."""
+
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
+from ibexporter.model.observation import OwnProcess, SourceStatus
+from ibexporter.model.records import MaybePair, Pair, Record
+from ibexporter.model.workload import Hints
+
+Rates = tuple[float, float]
+
+
+class Verdict(StrEnum):
+    RDMA = "rdma"
+    TCP_FALLBACK = "tcp_fallback"
+    MIXED = "mixed"
+    TCP_BY_DESIGN = "tcp_by_design"
+    LOCAL_ONLY = "local_only"
+    IDLE = "idle"
+    UNKNOWN = "unknown"
+
+
+UNKNOWN_REASONS = {
+    "no_permission": "The job's processes cannot be read. Run the inspector, or run as the job's owner or root.",
+    "inspector_unreachable": "The inspector does not answer. Check ibexporter-inspector.socket.",
+    "processes_hidden": "The job's processes are not in procfs. Run in the host's PID namespace, without hidepid.",
+    "processes_stuck": "Reading the job's processes hangs, as it does when a file system is stuck.",
+    "sockets_unreadable": "TCP sockets cannot be listed. That takes a live procfs and the tcp_diag module.",
+    "network_namespace": "The job has its own network namespace. Entering it takes CAP_SYS_ADMIN.",
+    "traffic_unattributable": "The job holds a port whose traffic cannot be measured, or cannot be told from others'.",
+    "no_rank": "No MPI or NCCL rank ran on this node for long enough to be seen.",
+}
+
+
+class PortState(Record, frozen=True):
+    """The part of a port that seldom changes."""
+
+    id: PortId
+    device: Device
+    info: PortInfo
+    link: Link
+    tables: Tables = Tables()
+    bytes_status: str = "available"
+    lanes_status: str = "unsupported"
+    saturated: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+
+
+class PortTraffic(Record, frozen=True):
+    id: PortId
+    bytes: MaybePair = (None, None)
+    rates: Rates | None = None
+    peaks: Rates | None = None
+    band_seconds: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())
+    unattributed: Mapping[str, Pair] = {}
+    pending: Pair = (0, 0)
+
+
+class CounterValues(Record, frozen=True):
+    """In the metrics' units, for a port or, with no port number, for a whole device."""
+
+    id: PortId
+    values: Mapping[Counter, float]
+
+
+class RdmaBytes(Record, frozen=True):
+    port: PortId
+    attribution: str
+    bytes: Pair
+    rates: Rates = (0, 0)
+
+
+class LaneBytes(Record, frozen=True):
+    port: PortId
+    lane: str
+    bytes: Pair
+
+
+class TcpBytes(Record, frozen=True):
+    peer: str  # `job` or `external`
+    interface: str
+    kind: str  # of interface: `ipoib`, `roce` or `ethernet`
+    bytes: Pair
+    rates: Rates = (0, 0)
+
+
+class Finding(Record, frozen=True):
+    """A cause of fallback, or a fault in what a job asked of the fabric."""
+
+    code: str
+    evidence: str
+    fix: str
+    actor: str  # `user` or `operator`
+    commands: tuple[str, ...] = ()  # shell lines that apply the fix
+
+
+class Requested(Record, frozen=True):
+    setting: str  # `pkey`, `service_level` or `traffic_class`
+    value: str  # always a number
+    variable: str
+    lane: str = ""  # the one that a service level maps to
+
+
+class JobState(Record, frozen=True):
+    """The part of a job that seldom changes."""
+
+    id: str
+    scheduler: str
+    first_seen: float
+    uid: int | None = None
+    user: str = ""
+    hints: Hints = Hints()
+    ended: bool = False
+    verdict: Verdict = Verdict.IDLE
+    unknown_reason: str = ""
+    ports: tuple[PortId, ...] = ()
+    stacks: tuple[str, ...] = ()
+    ranks: int = 0
+    ranks_on_shared_memory: int = 0
+    causes: tuple[Finding, ...] = ()
+    requested: tuple[Requested, ...] = ()
+    request_faults: tuple[Finding, ...] = ()
+
+    def private_labels(self, shown: Collection[str]) -> dict[str, str]:
+        """Those that the site has opted in to."""
+        labels = {"user": self.user, "account": self.hints.account, "name": self.hints.name}
+        return {label: value for label, value in labels.items() if label in shown}
+
+
+class JobView(Record, frozen=True):
+    state: JobState
+    seconds: float = 0  # since it was first seen, until it ended
+    rdma: tuple[RdmaBytes, ...] = ()
+    lanes: tuple[LaneBytes, ...] = ()
+    tcp: tuple[TcpBytes, ...] = ()
+    peers: tuple[str, ...] = ()  # the first few
+    link_errors: tuple[tuple[PortId, str, int], ...] = ()
+    first_traffic_after: float | None = None
+    quiet_seconds: float | None = None
+
+
+class Snapshot(Record, frozen=True):
+    wall_time: float = 0
+    devices: tuple[Device, ...] = ()
+    lost_devices: tuple[str, ...] = ()
+    ports: tuple[PortState, ...] = ()
+    traffic: tuple[PortTraffic, ...] = ()
+    counters: tuple[CounterValues, ...] = ()
+    jobs: tuple[JobView, ...] = ()
+    sources: tuple[SourceStatus, ...] = ()
+    unrecognised: Mapping[str, int] = {}
+    jobs_over_limit: int = 0
+    process: OwnProcess = OwnProcess()
+    simulated: bool = False

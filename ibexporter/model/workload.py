@@ -1,0 +1,63 @@
+"""Jobs and their processes, as they were read."""
+
+import re
+
+from ibexporter.model.records import Record
+
+
+class Runtime(Record, frozen=True):
+    """What a process was told and what it has loaded."""
+
+    environment: dict[str, str] = {}
+    mapped: tuple[str, ...] = ()  # libraries by path, shared memory by kind
+    threads: tuple[str, ...] = ()
+    memlock: int | None = None  # None for unlimited
+    # The verbs files in its view of /dev, and whether it may open each. None if that cannot be seen.
+    device_files: dict[str, bool] | None = None
+    in_container: bool = False
+
+
+class Process(Record, frozen=True):
+    pid: int
+    name: str = ""
+    uid: int | None = None
+    started: int = 0
+    readable: bool = True
+    network: int = 0  # the namespace's inode
+    sockets: tuple[int, ...] = ()
+    devices: tuple[str, ...] = ()
+    # Changes whenever the runtime may have. If it has not, `runtime` is left out.
+    version: int = 0
+    runtime: Runtime | None = None
+
+
+class Hints(Record, frozen=True):
+    """What a job's environment says about it. The job can forge all of this."""
+
+    nodes: int | None = None
+    host_lists: tuple[str, ...] = ()
+    name: str = ""
+    account: str = ""
+    partition: str = ""
+    array_id: str = ""  # the form that users know, such as 120_7
+
+
+def count(text: str) -> int | None:
+    return int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
+
+
+class JobReading(Record, frozen=True):
+    id: str
+    scheduler: str
+    run: int = 0
+    uid: int | None = None
+    user: str = ""
+    hints: Hints = Hints()
+    pids: tuple[int, ...] = ()  # known even where the processes cannot be read
+    processes: tuple[Process, ...] = ()
+    cgroup_ids: frozenset[int] = frozenset()
+    exempt: bool = False
+    # Whether it was running before the first sample, so that its earlier bytes are not ours to count.
+    predates: bool = False
+    # Why its processes cannot be read, if they cannot.
+    obstacle: str = ""

@@ -1,0 +1,163 @@
+"""The report that `job` and `run` share."""
+
+from typing import IO
+
+from rich.table import Table
+from rich.text import Text
+
+from ibexporter.model.records import RX, TX
+from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, JobView, Requested, Verdict
+from ibexporter.report.answers import JobReport
+from ibexporter.report.terminal import VERDICT_STYLES, Terminal, duration, labelled, rate, size, table, text
+
+EXIT_STATUS = {Verdict.TCP_FALLBACK: 1, Verdict.MIXED: 1, Verdict.UNKNOWN: 3}
+LABEL_WIDTH = 10
+SLOW_START_SECONDS = 60
+QUIET_SECONDS = 10
+
+MEANINGS = {
+    Verdict.RDMA: "The job moves its data over RDMA.",
+    Verdict.TCP_FALLBACK: "The job talks to its other nodes over TCP, not RDMA.",
+    Verdict.MIXED: "The job has heavy TCP traffic to its other nodes, and uses RDMA too, or may.",
+    Verdict.TCP_BY_DESIGN: "The job uses TCP, as expected: it has no RDMA-capable stack or adapter, or is exempt.",
+    Verdict.LOCAL_ONLY: "The job runs on this node alone.",
+    Verdict.IDLE: "The job has sent too little to its other nodes to judge by.",
+}
+INTERFACES = {"ipoib": "IPoIB", "roce": "RoCE NIC's IP", "ethernet": "Ethernet"}
+
+
+def show(report: JobReport, file: IO[str], as_json: bool) -> None:
+    terminal = Terminal(file)
+    if as_json:
+        terminal.show_json(_flat(report))
+        return
+    job, state = report.job, report.job.state
+    subject = state.id if state.scheduler == "command" else f"Job {state.id}"
+    name = f" ({state.hints.name})" if state.hints.name and state.scheduler != "command" else ""
+    heading = text(f"{subject}{name} on {report.node}{', simulated' if report.simulated else ''}: ", "bold")
+    heading.append(state.verdict.value, VERDICT_STYLES.get(state.verdict, "bold"))
+    terminal.show(heading, text(_meaning(job)))
+    for finding in state.causes:
+        _show_finding(terminal, "Cause", finding)
+    for finding in state.request_faults:
+        _show_finding(terminal, "Request", finding)
+    if job.rdma or job.tcp:
+        terminal.show("", _traffic(report))
+    terminal.show("", labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in _facts(job) if fact)))
+
+
+def _meaning(job: JobView) -> str:
+    state = job.state
+    if state.verdict is Verdict.UNKNOWN:
+        return UNKNOWN_REASONS.get(state.unknown_reason, state.unknown_reason)
+    meaning = MEANINGS[state.verdict]
+    if state.verdict is Verdict.LOCAL_ONLY:
+        ways = {"shared memory": state.ranks_on_shared_memory, "the adapter's loopback": job.rdma}
+        if used := [way for way, evidence in ways.items() if evidence]:
+            return f"{meaning} It uses {' and '.join(used)}."
+    return meaning
+
+
+def _show_finding(terminal: Terminal, label: str, finding: Finding) -> None:
+    title = text(finding.code, "bold").append(f" (for the {finding.actor} to fix)", "not bold")
+    rows = (label, title), ("", text(finding.evidence)), ("Fix", text(finding.fix))
+    terminal.show("", labelled(LABEL_WIDTH, *rows))
+    terminal.show_commands(finding.commands, LABEL_WIDTH + 2)
+
+
+def _traffic(report: JobReport) -> Table:
+    job = report.job
+    link_rates = {entry.port: entry.bytes_per_second for entry in report.link_rates}
+    rows = table("Path", ">Sent", ">Received", ">Average" if job.state.ended else ">Now", ">Of link")
+
+    def add(path: Text, amount: tuple[int, int], rates: tuple[float, float], link_rate: float | None) -> None:
+        # The busier direction, which is the one that meets the link's limit.
+        speed = max(amount) / max(job.seconds, 1) if job.state.ended else max(rates)
+        share = f"{speed / link_rate:.0%}" if link_rate else ""
+        rows.add_row(path, size(amount[TX]), size(amount[RX]), rate(speed), share)
+
+    for rdma in job.rdma:
+        estimated = ", estimated" if rdma.attribution == "estimated" else ""
+        add(text(f"RDMA {rdma.port}{estimated}"), rdma.bytes, rdma.rates, link_rates.get(rdma.port))
+    for tcp in sorted(job.tcp, key=lambda row: (row.peer != "job", row.interface)):
+        where = "to peers" if tcp.peer == "job" else "elsewhere"
+        add(text(f"TCP {where}, {tcp.interface} ({INTERFACES[tcp.kind]})"), tcp.bytes, tcp.rates, None)
+    return rows
+
+
+def _request(request: Requested) -> str:
+    lane = f" on VL {request.lane}" if request.lane else ""
+    return f"{request.setting.replace('_', ' ')} {request.value}{lane} ({request.variable})"
+
+
+def _facts(job: JobView) -> list[tuple[str, str]]:
+    state = job.state
+    times = [f"{'ended after' if state.ended else 'watched for'} {duration(job.seconds)}"]
+    if job.first_traffic_after is not None:
+        slow = " (a slow start)" if job.first_traffic_after >= SLOW_START_SECONDS else ""
+        times.append(f"first fabric traffic after {duration(job.first_traffic_after)}{slow}")
+    if job.quiet_seconds and job.quiet_seconds >= QUIET_SECONDS and not state.ended:
+        times.append(f"none for the last {duration(job.quiet_seconds)}")
+    ranks = (
+        f"{state.ranks} here ({', '.join(state.stacks)}), {state.ranks_on_shared_memory} using shared memory"
+    )
+    requests = map(_request, state.requested)
+    errors = ", ".join(f"{port} {name} +{count}" for port, name, count in job.link_errors)
+    return [
+        ("Ranks", ranks if state.ranks else ""),
+        ("Peers", ", ".join(job.peers)),
+        ("Requested", ", ".join(requests)),
+        ("Lanes", ", ".join(f"{lane.port} VL {lane.lane}: {size(sum(lane.bytes))}" for lane in job.lanes)),
+        ("Errors", errors or ("none on its links" if job.rdma else "")),
+        ("Time", "; ".join(times)),
+    ]
+
+
+def _flat(report: JobReport) -> dict[str, object]:
+    """The documented JSON form, which does not follow the inner records when they change."""
+    job, state = report.job, report.job.state
+    link_rates = {entry.port: entry.bytes_per_second for entry in report.link_rates}
+
+    def amounts(amount: tuple[int, int], rates: tuple[float, float] | None = None) -> dict[str, int]:
+        totals = {"transmitted_bytes": amount[TX], "received_bytes": amount[RX]}
+        speeds = {"transmit_rate": round(rates[TX]), "receive_rate": round(rates[RX])} if rates else {}
+        return totals | speeds
+
+    return {
+        "job_id": state.id,
+        "node": report.node,
+        "scheduler": state.scheduler,
+        "user": state.user,
+        "name": state.hints.name,
+        "simulated": report.simulated,
+        "ended": state.ended,
+        "seconds": round(job.seconds, 1),
+        "verdict": state.verdict,
+        "unknown_reason": state.unknown_reason or None,
+        "causes": state.causes,
+        "stacks": state.stacks,
+        "ranks": state.ranks,
+        "ranks_on_shared_memory": state.ranks_on_shared_memory,
+        "peers": job.peers,
+        "rdma": [
+            {
+                "port": str(r.port),
+                "attribution": r.attribution,
+                "link_rate": link_rates.get(r.port),
+                **amounts(r.bytes, r.rates),
+            }
+            for r in job.rdma
+        ],
+        "tcp": [
+            {"peer": r.peer, "interface": r.interface, "kind": r.kind, **amounts(r.bytes, r.rates)}
+            for r in job.tcp
+        ],
+        "lanes": [{"port": str(r.port), "vl": r.lane, **amounts(r.bytes)} for r in job.lanes],
+        "requested": state.requested,
+        "request_faults": state.request_faults,
+        "link_errors": [
+            {"port": str(port), "counter": name, "count": count} for port, name, count in job.link_errors
+        ],
+        "first_traffic_after_seconds": job.first_traffic_after and round(job.first_traffic_after, 1),
+        "quiet_seconds": job.quiet_seconds and round(job.quiet_seconds, 1),
+    }

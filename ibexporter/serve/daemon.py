@@ -1,0 +1,133 @@
+"""Wires the sampler to the listeners, and runs until told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Sequence
+
+from ibexporter import __version__, listeners
+from ibexporter.config import Config
+from ibexporter.metrics.store import Store
+from ibexporter.model.records import RX, TX
+from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.sampler.loop import Sampler, SamplingLoop
+from ibexporter.serve.http import UNHEALTHY_SECONDS, HttpServer
+from ibexporter.serve.local import LocalServer
+from ibexporter.serve.security import Security
+
+log = logging.getLogger(__name__)
+
+HOUSEKEEPING_SECONDS = 5
+MOST_DESCRIPTORS = 65536
+
+
+class Daemon:
+    def __init__(self, sampler: Sampler, config: Config, security: Security | None) -> None:
+        self._sampler = sampler
+        self._config = config
+        self._security = security
+        self._store = Store(config.jobs.labels)
+        self._devices: list[str] | None = None
+
+    def run(self, tcp: Sequence[socket.socket], unix: socket.socket | None) -> None:
+        # Each counter keeps a descriptor open.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
+        gc.freeze()  # imported modules need never be searched for garbage
+        asyncio.run(self._serve(tcp, unix))
+
+    async def _serve(self, tcp: Sequence[socket.socket], unix: socket.socket | None) -> None:
+        loop = asyncio.get_running_loop()
+        stopping, sampled = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stopping.set)
+
+        def publish(snapshot: Snapshot) -> None:
+            self._store.publish(snapshot)
+            self._announce(snapshot)
+            if not sampled.is_set():
+                loop.call_soon_threadsafe(sampled.set)
+
+        sampling = SamplingLoop(self._sampler, self._config.sampling.traffic_seconds, publish)
+        sampling.start()
+        # Until there is something to serve, clients wait in the listeners' queues.
+        starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
+        await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
+        http = HttpServer(self._store, self._config.jobs.labels, self._security)
+        http.start(tcp)
+        socket_path = unix.getsockname() if unix else ""
+        local = await LocalServer(self._store, self._config.jobs.labels).start(unix) if unix else None
+        scheme = "https" if self._security and self._security.context else "http"
+        for listener in tcp:
+            log.info(
+                "ibexporter %s is serving %s://%s/metrics", __version__, scheme, listeners.describe(listener)
+            )
+        _notify_systemd("READY=1")
+
+        housekeeping = asyncio.create_task(self._keep_house(http))
+        await stopping.wait()
+        _notify_systemd("STOPPING=1")
+        housekeeping.cancel()
+        if local:
+            local.close()
+            with contextlib.suppress(OSError):
+                os.unlink(socket_path)
+        await http.stop()
+        sampling.stop()
+        log.info("stopped")
+
+    async def _keep_house(self, http: HttpServer) -> None:
+        while True:
+            await asyncio.sleep(HOUSEKEEPING_SECONDS)
+            if time.monotonic() - (self._store.published_at or 0) < UNHEALTHY_SECONDS:
+                _notify_systemd("WATCHDOG=1")
+            changed = await asyncio.to_thread(self._security.refresh) if self._security else False
+            if changed:
+                http.drop_connections()
+
+    def _announce(self, snapshot: Snapshot) -> None:
+        devices = [device.name for device in snapshot.devices]
+        if devices != self._devices:
+            self._devices = devices
+            found = "simulated devices" if snapshot.simulated else "RDMA devices"
+            log.info(f"{found}: %s" if devices else "found no RDMA adapter%s", ", ".join(devices))
+        for job in self._sampler.finished:
+            log.info("job ended %s", json.dumps(_summary(job, self._config.jobs.labels)))
+
+
+def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:
+    state = job.state
+    totals = {
+        "rdma": [row.bytes for row in job.rdma],
+        "tcp_job": [row.bytes for row in job.tcp if row.peer == "job"],
+        "tcp_external": [row.bytes for row in job.tcp if row.peer == "external"],
+    }
+    return {
+        "job_id": state.id,
+        "scheduler": state.scheduler,
+        **state.private_labels(shown_labels),
+        "verdict": state.verdict,
+        "causes": [cause.code for cause in state.causes],
+        "seconds": round(job.seconds),
+        **{
+            f"{kind}_{word}_bytes": sum(amount[direction] for amount in amounts)
+            for kind, amounts in totals.items()
+            for direction, word in ((TX, "transmitted"), (RX, "received"))
+        },
+    }
+
+
+def _notify_systemd(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as s,
+        ):
+            s.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)

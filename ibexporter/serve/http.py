@@ -1,0 +1,167 @@
+"""`/metrics`, the node's page and the health endpoints."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from importlib import resources
+
+import msgspec
+from aiohttp import web
+from prometheus_client.exposition import gzip_accepted
+
+from ibexporter.metrics.exposition import choose_format
+from ibexporter.metrics.store import Store, Variant
+from ibexporter.report import overview
+from ibexporter.serve.security import Security
+
+MOST_CONNECTIONS = 256
+# Longer than the slowest usual scrape interval, so that Prometheus keeps its connection.
+IDLE_SECONDS = 130
+HANDSHAKE_SECONDS = 10
+UNHEALTHY_SECONDS = 30
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:",
+    "X-Content-Type-Options": "nosniff",
+}
+
+# aiohttp logs a traceback for each malformed request, which any client could fill the journal with.
+_quiet = logging.getLogger("ibexporter.malformed-requests")
+_quiet.addFilter(lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__)
+
+
+@lru_cache(maxsize=32)
+def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, str]]:
+    variant = Variant(choose_format(accept), gzip_accepted(accept_encoding))
+    headers = {"Content-Type": variant.form.content_type}
+    return variant, headers | {"Content-Encoding": "gzip"} if variant.compressed else headers
+
+
+class HttpServer:
+    def __init__(self, store: Store, job_labels: Collection[str], security: Security | None) -> None:
+        self._store = store
+        self._job_labels = job_labels
+        self._security = security
+        self._server = web.Server(
+            self._handle_securely if security else self._handle,
+            access_log=None,
+            logger=_quiet,
+            keepalive_timeout=IDLE_SECONDS,
+            lingering_time=0,
+        )
+        self._accepting: list[asyncio.Task[None]] = []
+        # Each connection's socket, with the one that has gone longest without a request first.
+        self._connections: dict[web.RequestHandler, socket.socket] = {}
+        self._setups: set[asyncio.Task[None]] = set()
+
+    def start(self, listeners: Sequence[socket.socket]) -> None:
+        self._accepting = [asyncio.create_task(self._accept(listener)) for listener in listeners]
+
+    async def stop(self) -> None:
+        for task in (*self._accepting, *self._setups):
+            task.cancel()
+        self._server.pre_shutdown()
+        await self._server.shutdown(timeout=1)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError:  # out of descriptors
+                self._make_room(len(self._connections) // 2)
+                await asyncio.sleep(0.1)
+                continue
+            self._make_room(MOST_CONNECTIONS - 1)
+            handler = self._server()
+            self._connections[handler] = connection
+            setup = asyncio.create_task(self._set_up(handler, connection))
+            self._setups.add(setup)
+            setup.add_done_callback(self._setups.discard)
+            await asyncio.sleep(0)  # a flood of connections must not keep the loop from serving
+
+    def _make_room(self, most: int) -> None:
+        """Drops the idlest connections, so that slow and half-open clients cannot lock a scraper out."""
+        self._connections = {handler: s for handler, s in self._connections.items() if s.fileno() >= 0}
+        while len(self._connections) > most:
+            handler = next(iter(self._connections))
+            connection = self._connections.pop(handler)
+            if handler.transport:
+                handler.transport.abort()
+            else:
+                _hang_up(connection)
+
+    async def _set_up(self, handler: web.RequestHandler, connection: socket.socket) -> None:
+        # Each connection gets the settings of the moment, which is how certificates rotate.
+        context: ssl.SSLContext | None = self._security.context if self._security else None
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: handler,
+                connection,
+                ssl=context,
+                ssl_handshake_timeout=HANDSHAKE_SECONDS if context else None,
+            )
+        except OSError:
+            connection.close()
+
+    def drop_connections(self) -> None:
+        """Makes every client prove itself again."""
+        self._server.pre_shutdown()
+
+    async def _handle_securely(self, request: web.BaseRequest) -> web.StreamResponse:
+        assert self._security
+        if not self._security.allows_certificate(request.get_extra_info("peercert")):
+            response: web.StreamResponse = web.Response(
+                status=403, text="This client certificate is not allowed.\n"
+            )
+        elif not await self._security.allows_login(request.headers.get("Authorization", "")):
+            response = web.Response(status=401, text="Unauthorized.\n", headers={"WWW-Authenticate": "Basic"})
+        else:
+            response = await self._handle(request)
+        response.headers.update(self._security.config.http_server_config.headers)
+        return response
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if connection := self._connections.pop(request.protocol, None):
+            self._connections[request.protocol] = connection
+        store, path = self._store, request.path
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, text="Only GET is allowed.\n", headers={"Allow": "GET, HEAD"})
+        if path == "/metrics":
+            variant, headers = _negotiate(
+                request.headers.get("Accept", ""), request.headers.get("Accept-Encoding", "")
+            )
+            body = store.ready_body(variant, request.remote)
+            if not body:
+                is_small = len(store.snapshot.ports) + len(store.snapshot.jobs) < 32
+                body = store.body(variant) if is_small else await asyncio.to_thread(store.body, variant)
+            return web.Response(body=body, headers=headers)
+        if path in ("/-/healthy", "/-/ready"):
+            if time.monotonic() - (store.published_at or 0) > UNHEALTHY_SECONDS:
+                return web.Response(status=503, text="Sampling has stopped.\n")
+            return web.Response(text="OK\n")
+        if path == "/overview.json":
+            summary = overview.summarise(store.snapshot, self._job_labels)
+            return web.Response(body=msgspec.json.encode(summary), content_type="application/json")
+        if path in PAGE_FILES:
+            name, content_type = PAGE_FILES[path]
+            page = (resources.files("ibexporter.serve") / "page" / name).read_bytes()
+            return web.Response(body=page, content_type=content_type, charset="utf-8", headers=PAGE_HEADERS)
+        return web.Response(status=404, text="Not found. Metrics are at /metrics.\n")
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """For a connection that is still in its handshake, which then fails and closes it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,1 +1,0 @@
-"""The daemon's listeners: HTTP for everyone, and a Unix socket that knows its caller."""
