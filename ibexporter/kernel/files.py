@@ -7,8 +7,6 @@ from functools import lru_cache
 
 ATTRIBUTE_SIZE = 4096
 
-# Seconds before a failing counter is tried again. On some adapters each failure writes to the kernel log.
-RETRY_DELAYS = (0, 10, 60, 600, 3600)
 
 _LEADING_NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|-?[0-9]{1,20}")
 
@@ -72,80 +70,34 @@ def read_link(path: str) -> str:
         return ""
 
 
-class PolledFile:
-    """An attribute that is read again and again through one descriptor, and rarely once it fails."""
+class Attribute:
+    """A short file that is read again and again through one descriptor."""
 
-    __slots__ = ("_data", "_descriptor", "_failures", "_live", "_path", "_retry_at", "_value")
+    __slots__ = ("_descriptor", "_live", "_path")
 
     def __init__(self, path: str, live: bool) -> None:
         self._descriptor = -1
         self._path = path
         self._live = live
-        self._failures = self._value = 0
-        self._data: bytes | None = None
-        self._retry_at = 0.0
 
     def __del__(self) -> None:
-        self._close()
+        self.close()
 
-    @property
-    def broken(self) -> bool:
-        """Whether it has failed twice running: once may be a glitch."""
-        return self._failures > 1
-
-    def retry(self) -> None:
-        self._retry_at = 0.0
-
-    def count(self, now: float, unreplaced: bool = False) -> int | None:
-        """`unreplaced` says that the caller knows the file to be the one that was opened."""
-        try:
-            if self._descriptor >= 0 and (unreplaced or self._live):
-                data = os.pread(self._descriptor, 64, 0)
-                if data == self._data:
-                    return self._value
-            elif now < self._retry_at:
-                return None
-            else:
-                data = self._read()
-            value = int(data)
-        except (OSError, ValueError):
-            value = -1
-        if not 0 <= value < 2**64:
-            self._fail(now)
-            return None
-        self._data, self._value, self._failures = data, value, 0
-        return value
-
-    def text(self, now: float) -> str:
-        if now < self._retry_at:
-            return ""
-        try:
-            data = self._read()
-        except OSError:
-            self._fail(now)
-            return ""
-        self._failures = 0
-        return decode(data).strip()
-
-    def _read(self) -> bytes:
+    def read(self, unreplaced: bool = False) -> bytes:
+        """Raises OSError. `unreplaced` says that the caller knows the file to be the one that was opened."""
         # Outside a real sysfs, a file can be replaced under an open descriptor.
-        if self._descriptor >= 0 and (self._live or os.fstat(self._descriptor).st_nlink):
+        if self._descriptor >= 0 and (self._live or unreplaced or os.fstat(self._descriptor).st_nlink):
             return os.pread(self._descriptor, 64, 0)
-        self._close()
+        self.close()
         self._descriptor = os.open(self._path, os.O_RDONLY)
         try:
             return os.read(self._descriptor, 64)
         finally:
             # Half of the descriptor limit stays free for scrapers and everything else.
             if self._descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-                self._close()
+                self.close()
 
-    def _fail(self, now: float) -> None:
-        self._close()
-        self._retry_at = now + RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS) - 1)]
-        self._failures += 1
-
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1

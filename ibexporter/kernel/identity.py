@@ -2,18 +2,28 @@
 
 import os
 import re
+from functools import lru_cache
 
 from ibexporter.kernel import drivers
 from ibexporter.kernel.drivers import Driver
-from ibexporter.kernel.files import as_text, list_directory, list_numbers, read_link, read_number, read_text
+from ibexporter.kernel.files import (
+    as_text,
+    leading_number,
+    list_directory,
+    list_numbers,
+    read_link,
+    read_number,
+    read_text,
+)
 from ibexporter.kernel.network import IPOIB_TYPE
-from ibexporter.model.hardware import LARGEST_MTU, PARTITION, Device, Pcie, PortInfo
+from ibexporter.model.hardware import LARGEST_MTU, PARTITION, Device, Link, Pcie, PortInfo
 
 GID_SLOTS = 16
 # The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
 ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
 
+_RATE = re.compile(r"(\d{1,5}(?:\.\d+)?) Gb/sec(?: \((\d{1,2})X ?(\w*))?", re.IGNORECASE)
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
@@ -85,6 +95,16 @@ def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> 
         mtu=_roce_mtu(read_number(f"{sysfs}/class/net/{netdevs[0]}/mtu") if netdevs else None),
         headers=driver.roce_headers,
     )
+
+
+@lru_cache(maxsize=64)
+def parse_link(state: str, physical_state: str, rate: str) -> Link:
+    states = leading_number(state), leading_number(physical_state)
+    if match := _RATE.match(rate):
+        return Link(
+            *states, round(float(match[1]) * 125e6), int(match[2]) if match[2] else None, match[3] or ""
+        )
+    return Link(*states)
 
 
 def physical_netdevs(sysfs: str, netdev: str) -> list[str]:

@@ -15,7 +15,6 @@ GET_LINK, GET_ADDRESS = 18, 22
 LINK_NAME, ADDRESS, LOCAL_ADDRESS = 3, 1, 2
 IPOIB_TYPE = 32
 CLONE_NEWNET = 0x40000000
-ADDRESS_LIFETIME = 60
 
 _LINK = struct.Struct("=2xHi8x")
 _ADDRESS = struct.Struct("=xB2xi")
@@ -67,19 +66,17 @@ class Network:
         self._diagnostics = Netlink(diagnostics)
         self._events = sock_diag.CloseEvents(events)
         self._addresses: dict[bytes, Address] = {}
-        self._addresses_expire = 0.0
         self._sources: set[bytes] = set()
         self.size = 0  # sockets in the last dump, which sets its cost
 
-    def read(self, now: float) -> NetworkReading:
+    def read(self, now: float, refresh_addresses: bool) -> NetworkReading:
         everything = sock_diag.dump_sockets(self._diagnostics)
         closed, overflowed = self._events.drain()
         self.size = len(everything)
         sources = {s.local for s in everything}
-        if now >= self._addresses_expire or not sources <= self._sources:
+        if refresh_addresses or not sources <= self._sources:
             links = self._route.dump(GET_LINK, bytes(_LINK.size))
             self._addresses = parse_addresses(links, self._route.dump(GET_ADDRESS, bytes(_ADDRESS.size)))
-            self._addresses_expire = now + ADDRESS_LIFETIME
             self._sources = sources
         remotes = {s.remote for s in everything}
         local = {remote for remote in remotes if remote in self._addresses or _is_loopback(remote)}

@@ -1,18 +1,19 @@
-"""Keeps a reader for each device there is."""
+"""Keeps a sampler for each device there is."""
 
 import os
 from dataclasses import dataclass
 from functools import partial
 
 from ibexporter.config import Config
-from ibexporter.kernel.device import DeviceReader, Request
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.hotplug import Hotplug, list_devices
 from ibexporter.kernel.mounts import Root
-from ibexporter.kernel.port import Options, Timer
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.observation import SourceStatus, Wants
 from ibexporter.model.usage import Usage
+from ibexporter.sampler.device import DeviceSampler, Request
+from ibexporter.sampler.port import Options
+from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
 # While a job asks for a partition key that seems absent, the tables are read again this often.
@@ -22,14 +23,14 @@ TABLES_INTERVAL = 30
 @dataclass
 class _Device:
     inode: int
-    reader: DeviceReader
+    sampler: DeviceSampler
     source: Source[DeviceReading]
     usage: Usage | None = None
     bytes: object = None
     was_moving: bool = False
 
 
-class DeviceSampler:
+class DeviceSet:
     def __init__(self, sysfs: Root, procfs: Root, config: Config, options: Options) -> None:
         self._sysfs = sysfs
         self._procfs = procfs
@@ -57,18 +58,18 @@ class DeviceSampler:
             self._follow(listed)
         if self._hotplug.happened():
             for device in self._devices.values():
-                device.reader.describe_again()
+                device.sampler.describe_again()
         refresh_tables = wants.tables and self._table_reads.due(now)
         rate = self._budget / max(
-            1, sum(device.reader.needs_budget(now) for device in self._devices.values())
+            1, sum(device.sampler.needs_budget(now) for device in self._devices.values())
         )
         for name, device in self._devices.items():
             request = Request(has_jobs, name in wants.queue_pairs, rate, refresh_tables)
-            workers.start(device.source, partial(device.reader.read, now, request), now)
+            workers.start(device.source, partial(device.sampler.read, now, request), now)
 
     def start_traffic(self, workers: Workers, now: float) -> None:
         for device in self._devices.values():
-            workers.start(device.source, partial(device.reader.read_traffic, now), now)
+            workers.start(device.source, partial(device.sampler.read_traffic, now), now)
 
     def collect(self) -> list[DeviceReading]:
         readings = []
@@ -98,6 +99,6 @@ class DeviceSampler:
                 if not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
                     self._listed = {}  # a dangling link: look again next time
                     continue
-                reader = DeviceReader(self._sysfs, self._procfs.path, entry, self._options)
-                self._devices[name] = _Device(inode, reader, Source("device", name))
+                sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
+                self._devices[name] = _Device(inode, sampler, Source("device", name))
         self.present = frozenset(self._devices)

@@ -12,8 +12,7 @@ from ibexporter.model.observation import SourceStatus
 from ibexporter.model.workload import JobReading
 from ibexporter.sampler.inspection import Inspected, Inspection
 from ibexporter.sampler.workers import Source, Workers
-from ibexporter.schedulers.base import Job
-from ibexporter.schedulers.finder import Found
+from ibexporter.schedulers.base import Found, Job
 
 # With no sign of change, reading all jobs takes about this share of one core, but none waits over a minute.
 ROUTINE_SHARE, LONGEST_PAUSE = 0.0005, 60

@@ -9,19 +9,19 @@ from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
-from ibexporter.kernel.port import Options
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.observation import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
-from ibexporter.sampler.devices import DeviceSampler
+from ibexporter.sampler.devices import DeviceSet
+from ibexporter.sampler.finder import JobFinder
 from ibexporter.sampler.inspection import Inspection
 from ibexporter.sampler.jobs import JobSampler
 from ibexporter.sampler.names import NameSampler
 from ibexporter.sampler.own_process import OwnProcessReader
+from ibexporter.sampler.port import Options
 from ibexporter.sampler.sockets import SocketSampler
 from ibexporter.sampler.workers import Workers
-from ibexporter.schedulers.base import Place
-from ibexporter.schedulers.finder import Found, JobFinder
+from ibexporter.schedulers.base import Found, Place
 
 # How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
 PATIENCE, FIRST_PATIENCE = 0.4, 3
@@ -55,7 +55,7 @@ class NodeSampler:
             finder = JobFinder(tree, setup.procfs.path, config.jobs.cgroup_patterns)
             find_jobs = finder.find if "jobs" in setup.collectors else lambda now: Found()
         self._workers = Workers()
-        self._devices = DeviceSampler(setup.sysfs, setup.procfs, config, options)
+        self._devices = DeviceSet(setup.sysfs, setup.procfs, config, options)
         self._jobs = JobSampler(find_jobs, inspection)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
@@ -119,7 +119,7 @@ class NodeSampler:
                 sources=sources,
                 unrecognised=found.unrecognised,
                 jobs_over_limit=found.over_limit,
-                process=self._own_process.read(now),
+                process=self._own_process.read(),
             )
         )
 

@@ -15,12 +15,14 @@ from ibexporter.kernel.processes import namespace_of
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.observation import SourceStatus
 from ibexporter.model.workload import JobReading
+from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
 MOST_NAMESPACES = 128
 # A dump's cost grows with its sockets. Up to 30,000 of them, a fallback is still seen within ten seconds.
 SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE, MOST_SOCKETS_PER_SECOND = 330, 3, 10_000
 RETRY_SECONDS = 30
+ADDRESS_LIFETIME = 60
 # Close events of a job's last sockets come after the job has gone.
 AFTERMATH_SECONDS = 4
 
@@ -33,6 +35,7 @@ def _pause(sockets: int) -> float:
 class _Watch:
     open: Callable[[], Sequence[socket.socket]]
     source: Source[NetworkReading] = field(default_factory=lambda: Source("sockets"))
+    address_reads: Timer = field(default_factory=lambda: Timer(ADDRESS_LIFETIME))
     network: Network | None = None
     next_read: float = -math.inf
     needed_at: float = 0
@@ -45,7 +48,7 @@ class _Watch:
     def read(self, now: float) -> NetworkReading:
         self.next_read = now + (1 if self.network else RETRY_SECONDS)
         self.network = self.network or Network(self.open())
-        reading = self.network.read(now)
+        reading = self.network.read(now, self.address_reads.due(now))
         self.has_worked = True
         self.next_read = now + _pause(self.network.size) - 0.2  # samples come a little early or late
         return reading

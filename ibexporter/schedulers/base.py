@@ -46,3 +46,10 @@ class Job(Record, frozen=True):
     run: int  # differs when a job is requeued under the same name
     cgroups: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
+
+
+class Found(Record, frozen=True):
+    jobs: tuple[Job, ...] = ()
+    # For each scheduler with no job recognised: the processes that it is running all the same.
+    unrecognised: dict[str, int] = {}
+    over_limit: int = 0

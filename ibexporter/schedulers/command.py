@@ -6,8 +6,7 @@ from itertools import pairwise
 
 from ibexporter.kernel.procfs import ProcessTable
 from ibexporter.model.workload import Hints
-from ibexporter.schedulers.base import Job, Scheduler
-from ibexporter.schedulers.finder import Found
+from ibexporter.schedulers.base import Found, Job, Scheduler
 from ibexporter.schedulers.slurm import SLURM
 
 HOST_OPTIONS = ("-H", "-host", "--host", "-hosts", "--hosts")

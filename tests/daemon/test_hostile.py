@@ -20,8 +20,7 @@ from ibexporter.metrics.exposition import TEXT, Encoder
 from ibexporter.model.workload import Process
 from ibexporter.sampler import inspection
 from ibexporter.sampler.node import NodeSampler, Setup
-from ibexporter.schedulers.base import Job
-from ibexporter.schedulers.finder import Found
+from ibexporter.schedulers.base import Found, Job
 from ibexporter.schedulers.slurm import SLURM
 from tests.support import daemon
 from tests.support import testbed as net

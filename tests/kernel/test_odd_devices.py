@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.kernel.port import parse_link
+from ibexporter.kernel.identity import parse_link
 from tests.support.tree import ERRORS, MLX5_HARDWARE, TRAFFIC, write
 
 SENT = "ib_port_data_transmitted_bytes_total"

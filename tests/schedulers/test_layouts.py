@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ibexporter.schedulers import finder
+from ibexporter.sampler import finder
 from tests.support.tree import SLURM_SCOPE, write
 
 POD = "0a1b2c3d-1111-2222-3333-444455556666"

@@ -2,8 +2,9 @@
 
 import struct
 
-from ibexporter.kernel import device, rdma_netlink
+from ibexporter.kernel import rdma_netlink
 from ibexporter.model.usage import Resources
+from ibexporter.sampler import device
 
 
 def attribute(kind, value):
@@ -46,10 +47,10 @@ class SimulatedNetlink:
 
 
 def on_every_device(pids, patch=setattr):
-    original = device.DeviceReader.__init__
+    original = device.DeviceSampler.__init__
 
     def with_netlink(reader, *arguments):
         original(reader, *arguments)
         reader._netlink = SimulatedNetlink(pids)
 
-    patch(device.DeviceReader, "__init__", with_netlink)
+    patch(device.DeviceSampler, "__init__", with_netlink)

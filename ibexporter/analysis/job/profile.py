@@ -1,6 +1,5 @@
 """What a job's processes show about it: which are ranks, and what they run on."""
 
-import os
 import re
 from collections.abc import Sequence
 from enum import Enum
@@ -47,7 +46,7 @@ class Profile(Record, frozen=True):
 
 def library(runtime: Runtime, pattern: str) -> str:
     """The path of a mapped library whose file name starts with the pattern, or ""."""
-    return next((path for path in runtime.mapped if re.match(pattern, os.path.basename(path))), "")
+    return next((path for path in runtime.mapped if re.match(pattern, path.rpartition("/")[2])), "")
 
 
 def uses_shared_memory(runtime: Runtime) -> bool:

@@ -2,18 +2,67 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ibexporter.kernel.drivers import Driver
-from ibexporter.kernel.files import PolledFile, list_directory
-from ibexporter.model import counters
-from ibexporter.model.counters import Counter, Quantity
-from ibexporter.model.records import RX, TX
+from ibexporter.kernel.files import Attribute, decode
+from ibexporter.model.counters import Counter
 
 # How long a counter is still read at the faster pace after it last changed.
 MOVING_SECONDS = 300
 TIMESTAMP_GRAIN = 0.05
+# Seconds before a failing counter is tried again. On some adapters each failure writes to the kernel log.
+RETRY_DELAYS = (0, 10, 60, 600, 3600)
+
+
+class PolledFile(Attribute):
+    """Read rarely once it fails."""
+
+    __slots__ = ("_data", "_failures", "_retry_at", "_value")
+
+    def __init__(self, path: str, live: bool) -> None:
+        super().__init__(path, live)
+        self._failures = self._value = 0
+        self._data: bytes | None = None
+        self._retry_at = 0.0
+
+    @property
+    def broken(self) -> bool:
+        """Whether it has failed twice running: once may be a glitch."""
+        return self._failures > 1
+
+    def retry(self) -> None:
+        self._retry_at = 0.0
+
+    def count(self, now: float, unreplaced: bool = False) -> int | None:
+        if now < self._retry_at:
+            return None
+        try:
+            data = self.read(unreplaced)
+            value = self._value if data == self._data else int(data)
+        except (OSError, ValueError):
+            value = -1
+        if not 0 <= value < 2**64:
+            self._fail(now)
+            return None
+        self._data, self._value, self._failures = data, value, 0
+        return value
+
+    def text(self, now: float) -> str:
+        if now < self._retry_at:
+            return ""
+        try:
+            data = self.read()
+        except OSError:
+            self._fail(now)
+            return ""
+        self._failures = 0
+        return decode(data).strip()
+
+    def _fail(self, now: float) -> None:
+        self.close()
+        self._retry_at = now + RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS) - 1)]
+        self._failures += 1
 
 
 @dataclass(eq=False)
@@ -45,9 +94,12 @@ class Route:
 class TrafficCounter:
     """Bytes or packets in one direction, by the first route that works."""
 
-    def __init__(self, routes: list[Route]) -> None:
-        self.routes = routes
-        self.counter = Counter(routes[0].counter.quantity, routes[0].counter.name)  # of the scaled value
+    def __init__(self, routes: Sequence[tuple[Counter, list[str]]], live: bool) -> None:
+        self.routes = [
+            Route(counter, [PolledFile(path, live) for path in paths]) for counter, paths in routes
+        ]
+        first = self.routes[0].counter
+        self.counter = Counter(first.quantity, first.name)  # of the scaled value
         self._route: Route | None = None
         self._offset = 0
         self._last: int | None = None
@@ -78,37 +130,6 @@ class TrafficCounter:
                 self._offset = 0 if self._last is None else self._last - value
                 return value
         return None
-
-
-def traffic_counters(port_path: str, driver: Driver, live: bool) -> dict[Quantity, TrafficCounter]:
-    directories = ("counters", "counters_ext", "hw_counters")
-    present = {f"{d}/{name}" for d in directories for name in list_directory(f"{port_path}/{d}")}
-    # Only the 64-bit set of standard files has the unicast ones.
-    standard_ceiling = None if "counters/unicast_xmit_packets" in present else counters.ceiling(32)
-    fallbacks = {counters.BYTES: driver.bytes, counters.PACKETS: driver.packets}
-    found = {}
-    for pair, (standard, extended) in counters.TRAFFIC_FILES.items():
-        scale = driver.word if pair is counters.BYTES else 1
-        for direction, word in ((TX, "xmit"), (RX, "rcv")):
-            choices: list[tuple[str, tuple[str, ...], int, int | None]] = [
-                ("counters_ext", (extended.format(word),), scale, None),
-                ("counters", (standard.format(word),), scale, standard_ceiling),
-                *(
-                    ("hw_counters", (f.sent, f.received)[direction], f.scale, None)
-                    for f in fallbacks.get(pair, ())
-                ),
-            ]
-            routes = [
-                Route(
-                    Counter(pair[direction], names[0], scale=unit, ceiling=top),
-                    [PolledFile(f"{port_path}/{directory}/{name}", live) for name in names],
-                )
-                for directory, all_names, unit, top in choices
-                if (names := [name for name in all_names if f"{directory}/{name}" in present])
-            ]
-            if routes:
-                found[pair[direction]] = TrafficCounter(routes)
-    return found
 
 
 class CounterFiles:
@@ -147,16 +168,3 @@ class CounterFiles:
             return all(os.stat(directory).st_ctime < since for directory in self._directories)
         except OSError:
             return False
-
-
-def hardware_files(owner_path: str, driver: Driver, of_device: bool = False) -> dict[Counter, str]:
-    names = [name for name in list_directory(f"{owner_path}/hw_counters") if name != "lifespan"]
-    # On mlx5, reading this one first fills the kernel's cache for the others.
-    names.sort(key=lambda name: name != "rx_write_requests")
-    return {driver.hardware_counter(name, of_device): f"{owner_path}/hw_counters/{name}" for name in names}
-
-
-def device_files(device_path: str, driver: Driver, lanes: bool) -> dict[Counter, str]:
-    """hfi1 keeps its one port's received lanes among the device's counters: either those, or the rest."""
-    files = hardware_files(device_path, driver, of_device=True)
-    return {counter: path for counter, path in files.items() if (counter.quantity.label == "vl") == lanes}

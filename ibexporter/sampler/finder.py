@@ -12,9 +12,8 @@ from functools import cached_property
 from ibexporter.kernel.cgroups import CgroupTree, subdirectories
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import ProcessTable
-from ibexporter.model.records import Record
 from ibexporter.schedulers import SCHEDULERS, flux, slurm
-from ibexporter.schedulers.base import Job, Scheduler
+from ibexporter.schedulers.base import Found, Job, Scheduler
 
 MOST_JOBS = 1024
 MOST_DIRECTORIES = 20_000
@@ -26,13 +25,6 @@ LONGEST_PAUSE = 10
 OTHER_SUPERVISORS = {"sge_shepherd": "gridengine", "condor_starter": "htcondor"}
 
 _USER_SLICE = re.compile(r"/user\.slice/user-(\d+)\.slice$")
-
-
-class Found(Record, frozen=True):
-    jobs: tuple[Job, ...] = ()
-    # For each scheduler with no job recognised: the processes that it is running all the same.
-    unrecognised: dict[str, int] = {}
-    over_limit: int = 0
 
 
 @dataclass

@@ -1,21 +1,22 @@
-"""Reads one device: its ports, who has it open and, within a budget, its queue pairs."""
+"""Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
 
 import math
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ibexporter.kernel import identity, polling, procfs
+from ibexporter.kernel import counter_files, identity, procfs
 from ibexporter.kernel.drivers import UNKNOWN
 from ibexporter.kernel.files import list_directory
 from ibexporter.kernel.mounts import Root
-from ibexporter.kernel.polling import CounterFiles
-from ibexporter.kernel.port import Options, PortReader, Timer
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading
 from ibexporter.model.records import Record
 from ibexporter.model.usage import QueuePair, Usage
+from ibexporter.sampler.polling import CounterFiles
+from ibexporter.sampler.port import Location, Options, PortSampler
+from ibexporter.sampler.timer import Timer
 
 DESCRIPTION_INTERVAL = 120
 # A new device's ports, verbs file and interfaces appear a moment after it does.
@@ -31,7 +32,7 @@ class Request(Record, frozen=True):
     refresh_tables: bool = False
 
 
-class DeviceReader:
+class DeviceSampler:
     def __init__(self, sysfs: Root, procfs_path: str, name: str, options: Options) -> None:
         self._sysfs = sysfs
         self._procfs = procfs_path
@@ -43,7 +44,7 @@ class DeviceReader:
         self._layout: object = None
         self._driver = UNKNOWN
         self._device = Device(name)
-        self._ports: list[PortReader] = []
+        self._ports: list[PortSampler] = []
         self._files = CounterFiles({}, live=False)
         self._counters: Mapping[Counter, int] = {}
         self._netlink: RdmaNetlink | None = None
@@ -67,7 +68,7 @@ class DeviceReader:
             self._describe(now)
         for port in self._ports:
             if request.refresh_tables:
-                port.refresh_tables()
+                port.table_reads.expire()
             port.read_counters(now, self._netlink)
         if self._files.files and self._sweeps.due(now) and self._files.sweep(now, self._full_sweeps.due(now)):
             self._counters = dict(self._files.values)
@@ -84,7 +85,7 @@ class DeviceReader:
         wanted = self._listing_outdated or (request.list_queue_pairs and self._moved_since_listing)
         if not self._afford(now, count, wanted):
             return reading
-        ports = tuple(port.reading(port.read_packets(now)) for port in self._ports)
+        ports = tuple(replace(port.reading(), packets=port.traffic.read_packets(now)) for port in self._ports)
         queue_pairs = self._list_queue_pairs()
         return replace(
             reading,
@@ -97,8 +98,8 @@ class DeviceReader:
         """The byte counters alone."""
         read_at = self._options.clock()
         for port in self._ports:
-            port.read_traffic(now)
-            self._moved_since_listing |= port.moved or not port.counts_bytes
+            port.traffic.read_bytes(now)
+            self._moved_since_listing |= port.traffic.moved or None in port.traffic.bytes
         period = self._usage.resources.queue_pairs / self._rate if self._usage and self._rate else math.inf
         ports = tuple(port.reading() for port in self._ports)
         return DeviceReading(read_at, self._device, ports, self._counters, self._usage, listing_period=period)
@@ -124,12 +125,14 @@ class DeviceReader:
         if layout != self._layout:
             self._layout = layout
             self._ports = [
-                PortReader(self._sysfs, self._path, self._device, number, self._driver, self._options)
+                PortSampler(
+                    Location(self._sysfs, self._path, number, self._driver), self._device, self._options
+                )
                 for number in numbers
             ]
             if "hardware" in self._options.collectors:
                 self._files = CounterFiles(
-                    polling.device_files(self._path, self._driver, lanes=False), self._sysfs.live
+                    counter_files.device_files(self._path, self._driver, lanes=False), self._sysfs.live
                 )
         for port in self._ports:
             port.describe(self._device)

@@ -1,0 +1,62 @@
+"""The packages stay apart, as docs/development.md draws them."""
+
+import ast
+from collections import Counter
+
+import pytest
+
+from tests.support.building import PROJECT
+
+SOURCE = PROJECT / "ibexporter"
+MAY_IMPORT = {
+    "model": "",
+    "kernel": "model",
+    "schedulers": "model kernel",
+    "inspector": "model kernel",
+    "analysis": "model",
+    "sampler": "model kernel schedulers inspector analysis",
+    "metrics": "model analysis",
+    "report": "model analysis",
+    "serve": "model metrics report sampler",
+    "demo": "model kernel analysis sampler",
+}
+CLOCKS_AND_THREADS = {"time", "datetime", "threading", "asyncio"}
+INPUT_AND_OUTPUT = {"os", "socket", "subprocess", "pathlib", "logging", "ctypes"}
+
+
+def imports(package):
+    for path in (SOURCE / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_a_package_imports_only_those_before_it(package):
+    used = {
+        parts[1] for parts in imports(package) if parts[0] == "ibexporter" and (SOURCE / parts[1]).is_dir()
+    }
+    assert used - {package} <= set(MAY_IMPORT[package].split())
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == {*MAY_IMPORT, "cli"}
+
+
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [
+        *((package, CLOCKS_AND_THREADS | INPUT_AND_OUTPUT) for package in ("model", "analysis")),
+        *((package, CLOCKS_AND_THREADS) for package in ("kernel", "schedulers")),
+    ],
+)
+def test_only_the_sampler_keeps_time_and_the_analysis_does_no_io(package, barred):
+    assert not barred & {parts[0] for parts in imports(package)}
+
+
+def test_no_two_modules_share_a_name():
+    """A command's module has the command's name, whatever else has it."""
+    names = Counter(path.name for path in SOURCE.rglob("[!_]*.py") if path.parent.name != "cli")
+    assert [name for name, count in names.items() if count > 1] == []
