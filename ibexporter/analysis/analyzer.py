@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 
 from ibexporter import config
-from ibexporter.analysis.job.profile import Role
+from ibexporter.analysis.attribution import Attribution
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.inventory import DeviceTable
-from ibexporter.analysis.rdma.split import Packet
-from ibexporter.analysis.rdma.step import Step
-from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
-from ibexporter.analysis.tcp.peers import Site, Surroundings
-from ibexporter.model.hardware import DeviceReading
-from ibexporter.model.networking import Socket
+from ibexporter.analysis.networks import Networks
 from ibexporter.model.observation import Observation, Wants
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
 from ibexporter.model.workload import JobReading
@@ -20,22 +15,18 @@ from ibexporter.model.workload import JobReading
 LINGER_SECONDS = 300
 MOST_ENDED_JOBS = 256
 # Its last bytes arrive a little after it has gone, so its totals are announced this much later.
-FINAL_SECONDS = 3
+ANNOUNCE_SECONDS = 3
 
 
 class Analyzer:
     def __init__(self, peers: config.Peers) -> None:
-        self._site = Site(peers)
         self._devices = DeviceTable()
         self._jobs: dict[str, JobTracker] = {}
         self._ended: dict[str, JobTracker] = {}  # oldest first
         self._unannounced: dict[str, JobTracker] = {}
         self._final_views: dict[str, JobView] = {}
-        self._ledgers: dict[int, TcpLedger] = {}
-        self._job_of_pid: dict[int, str] = {}
-        self._by_inode: dict[int, tuple[TcpAccount, Role]] = {}
-        self._by_cgroup: dict[int, TcpAccount] = {}
-        self._lookups: tuple[bytes, ...] = ()
+        self._attribution = Attribution()
+        self._networks = Networks(peers)
         self.wants = Wants()
         self.finished: list[JobView] = []  # in the last update
 
@@ -43,9 +34,8 @@ class Analyzer:
         now = observation.time
         gone = self._follow_jobs(observation)
         self._devices.keep(observation.present)
-        for device in observation.devices:
-            self._attribute(device)
-        self._count_tcp(observation)
+        self._attribution.update(observation, self._devices, self._jobs, self._for_credit)
+        self._networks.update(observation, self._devices, self._jobs.values())
         ports = self._devices.port_states(now)
 
         for job in self._jobs.values():
@@ -54,9 +44,14 @@ class Analyzer:
             self._judge(job, observation, ports, has_ended=True)
         self._retire(now)
 
-        listed = (port.id.device for port in self._devices.ports.values() if port.ledger.wants_listing)
         faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
-        self.wants = Wants(frozenset(listed), self._lookups, any(code.startswith("pkey") for code in faults))
+        self.wants = Wants(
+            self._attribution.watches(),
+            self._attribution.outsiders(),
+            self._networks.lookups,
+            any(code.startswith("pkey") for code in faults),
+        )
+        # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}
         views = [job.view(now) for job in self._jobs.values()]
         views += (self._final_views.get(job_id) or job.view(now) for job_id, job in self._ended.items())
@@ -65,7 +60,11 @@ class Analyzer:
             self._devices.devices,
             self._devices.lost,
             ports,
-            self._devices.traffic(stale),
+            tuple(
+                self._attribution.traffic(port)
+                for port in self._devices.ports.values()
+                if port.id.device not in stale
+            ),
             self._devices.counters(stale),
             tuple(views),
             tuple(observation.sources),
@@ -79,13 +78,16 @@ class Analyzer:
         self, job: JobTracker, observation: Observation, ports: Sequence[PortState], has_ended: bool
     ) -> None:
         now, has_adapter, watched = observation.time, self._devices.has_had_adapter, observation.networks
-        job.ports = frozenset(port for port in job.ports if port in self._devices.ports)
+        if not job.ports <= self._devices.ports.keys():
+            job.ports = job.ports.intersection(self._devices.ports)
+            job.undecided = {port: amount for port, amount in job.undecided.items() if port in job.ports}
         networks = job.profile.networks or {observation.own_network}
         obstacle = ""
         if not networks <= watched.keys():
             obstacle = "network_namespace" if observation.own_network in watched else "sockets_unreadable"
         if obstacle or has_ended or any(watched[network] for network in networks):
-            job.weigh(now, has_adapter)
+            job.see_sockets(now)
+        job.weigh(now, has_adapter)
         if has_ended:
             job.end(now, has_adapter)
         job.conclude(ports, obstacle)
@@ -105,10 +107,8 @@ class Analyzer:
         for job_id, job in before.items():
             self._ended[job_id] = self._unannounced[job_id] = job
         if changed or before:
-            jobs = self._jobs.values()
-            self._job_of_pid = {pid: job.reading.id for job in jobs for pid in job.reading.pids}
-            self._by_inode = {i: (job.tcp, role) for job in jobs for i, role in job.profile.sockets.items()}
-            self._by_cgroup = {cgroup: job.tcp for job in jobs for cgroup in job.reading.cgroup_ids}
+            self._attribution.follow(self._jobs.values())
+            self._networks.follow(self._jobs.values())
         return list(before.values())
 
     def _revive(self, reading: JobReading, observation: Observation) -> JobTracker:
@@ -128,66 +128,12 @@ class Analyzer:
             del self._ended[job_id]
             self._final_views.pop(job_id, None)
         for job_id, job in list(self._unannounced.items()):
-            if now - (job.ended_at or 0) >= FINAL_SECONDS:
+            if now - (job.ended_at or 0) >= ANNOUNCE_SECONDS:
                 del self._unannounced[job_id]
                 self.finished.append(job.view(now))
                 if job_id in self._ended:
                     self._final_views[job_id] = self.finished[-1]
 
-    def _attribute(self, device: DeviceReading) -> None:
-        opened = {self._job_of_pid.get(pid) for pid in device.usage.pids} if device.usage else set()
-        holders = {
-            job_id: job
-            for job_id, job in self._jobs.items()
-            if job_id in opened or not job.profile.device_files.isdisjoint(device.device.files)
-        }
-        unseen = not device.usage and any(job.reading.obstacle for job in self._jobs.values())
-        for port, seconds, movement in self._devices.update(device):
-            info = port.reading.info
-            step = Step(
-                device.time,
-                movement.bytes,
-                frozenset(holders),
-                Packet(info.mtu + info.headers, info.headers),
-                movement.ipoib,
-                movement.listing,
-                device.listing_period,
-                device.device.hides_queue_pairs,
-                device.device.counts_sequence,
-                unseen_holders=unseen,
-                proof_wanted=any(job.judge.wants_proof for job in holders.values()),
-            )
-            outcome = port.ledger.update(step, self._job_of_pid.get)
-            port.sole_user.add(sum(movement.bytes or ()) + sum(movement.ipoib), outcome.credits)
-            for job_id, attribution, amount in outcome.credits:
-                if owner := self._for_credit(job_id):
-                    owner.credit(port.id, attribution, amount)
-            for job_id, job in self._jobs.items():
-                if job_id in holders:
-                    job.note_port(port.id, outcome.proof, seconds, movement.errors)
-                if (job_id in holders) != (port.id in job.ports):
-                    job.ports ^= {port.id}
-            if movement.lanes and (user := port.sole_user.take()) and (owner := self._for_credit(user)):
-                owner.credit_lanes(port.id, movement.lanes)
-
     def _for_credit(self, job_id: str) -> JobTracker | None:
         self._final_views.pop(job_id, None)
         return self._jobs.get(job_id) or self._ended.get(job_id)
-
-    def _count_tcp(self, observation: Observation) -> None:
-        self._ledgers = {
-            network: self._ledgers.get(network) or TcpLedger() for network in observation.networks
-        }
-        readings = {network: reading for network, reading in observation.networks.items() if reading}
-        lookups: dict[bytes, int] = {}
-        fabric = self._devices.netdevs() if readings else set()
-        for network, reading in readings.items():
-            around = Surroundings(
-                self._site, observation.names, reading.addresses, fabric, reading.listening_ports, lookups
-            )
-            self._ledgers[network].update(reading, self._owner_of, around)
-        if readings or not self._jobs:
-            self._lookups = tuple(sorted(lookups, key=lookups.__getitem__, reverse=True))
-
-    def _owner_of(self, socket: Socket) -> tuple[TcpAccount | None, Role | None]:
-        return self._by_inode.get(socket.inode) or (self._by_cgroup.get(socket.cgroup), None)

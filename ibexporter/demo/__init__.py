@@ -1,1 +1,1 @@
-"""A simulated GPU node. Only the readings are made up: they go through the real analysis."""
+"""Simulated nodes with a known truth. Only the kernel is made up: the query policy and the analysis are real."""

@@ -1,95 +1,80 @@
 """Stands in for the sampler."""
 
-import ipaddress
 import random
 import time
+from collections.abc import Mapping
 
-from ibexporter.analysis.analyzer import Analyzer
+from msgspec.structs import replace
+
+from ibexporter.analysis.job.profile import can_hide
 from ibexporter.config import Config
-from ibexporter.demo.adapters import FULL_PACKET, STORAGE_RAIL, SimulatedAdapter
-from ibexporter.demo.templates import NETWORK, SimulatedJob, running
-from ibexporter.model.networking import Address, NetworkReading, Socket
+from ibexporter.demo import gpu_node
+from ibexporter.demo.adapter import SimulatedAdapter
+from ibexporter.demo.flows import Flow, Kind
+from ibexporter.demo.simulation import Simulation
+from ibexporter.demo.templates import GB, TEMPLATES, Template, running
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import PortReading, Tables
 from ibexporter.model.observation import Observation, OwnProcess, SourceStatus
-from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.model.snapshot import Snapshot
+from ibexporter.model.usage import Outsider
+from ibexporter.model.workload import Hints, Runtime
 
 # So that verdicts, peaks and health are there from the first scrape.
 WARM_UP_SECONDS = 45
-SUBNET = ipaddress.ip_network("198.51.100.0/24")
-LOCAL, PEER = SUBNET[1].packed, SUBNET[2].packed
 
 
-class DemoSampler:
+class DemoSampler(Simulation):
     def __init__(self, config: Config, now: float, clock: float | None = None) -> None:
-        self._analyzer = Analyzer(config.peers)
-        self._adapters = [SimulatedAdapter(rail) for rail in range(STORAGE_RAIL + 1)]
-        self._jobs: dict[int, SimulatedJob] = {}
+        super().__init__(random.getrandbits(32), config, now - WARM_UP_SECONDS - 1)
+        self._began = self.now
         self._clock_offset = (time.time() if clock is None else clock) - now
         self._process = OwnProcess(now + self._clock_offset)
-        self._time = now - WARM_UP_SECONDS - 1
+        for rail in range(gpu_node.STORAGE_RAIL + 1):
+            self.plug_in(*gpu_node.describe(rail))
+        self.start_flow(Flow(Outsider.KERNEL, GB, 4 * GB, pairs=64, phases=(12, 4)), gpu_node.STORAGE_RAIL)
+        self._ipoib = self.start_flow(Flow(Outsider.KERNEL, kind=Kind.IPOIB, message=2044, jitter=0))
         for ago in range(WARM_UP_SECONDS, 0, -1):
             self.sample(now - ago)
-
-    @property
-    def finished(self) -> list[JobView]:
-        return self._analyzer.finished
 
     def sample_traffic(self, now: float, patience: float) -> None:
         """The simulation moves in whole samples."""
 
     def sample(self, now: float) -> Snapshot:
-        seconds, self._time = now - self._time, now
-        clock = now + self._clock_offset
-        earlier = self._jobs
-        self._jobs = {
-            n: earlier.get(n) or SimulatedJob(n, template) for n, template in running(clock).items()
-        }
-        jobs = list(self._jobs.values())
-        packets, ipoib_bytes = {}, 0
-        for job in jobs:
-            effort = job.pace(clock) * random.uniform(0.95, 1.05) * seconds if job.number in earlier else 0
-            packets[job.number] = int(job.template.rdma_rate * effort / FULL_PACKET)
-            job.sequence += packets[job.number]
-            job.tcp_bytes += (tcp_bytes := int(job.template.tcp_rate * effort))
-            ipoib_bytes += tcp_bytes
-        sockets = [
-            Socket(
-                job.number,
-                job.number,
-                0,
-                0,
-                False,
-                LOCAL,
-                40000,
-                PEER,
-                40001,
-                job.tcp_bytes,
-                job.tcp_bytes,
-                0,
-            )
-            for job in jobs
-            if job.template.tcp_rate
-        ]
-        devices = [adapter.read(now, jobs, packets, ipoib_bytes) for adapter in self._adapters]
-        names = [reading.device.name for reading in devices]
-        return self._analyzer.update(
-            Observation(
-                time=now,
-                wall_time=clock,
-                devices=devices,
-                present=frozenset(names),
-                jobs=[job.reading for job in jobs],
-                networks={
-                    NETWORK: NetworkReading(
-                        now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), []
-                    )
-                },
-                own_network=NETWORK,
-                names={PEER: "gpu02-ib"},
-                sources=[
-                    *(SourceStatus("device", name) for name in names),
-                    *map(SourceStatus, ("jobs", "sockets")),
-                ],
-                process=self._process,
-                simulated=True,
-            )
+        snapshot = self.tick(now - self.now)
+        due = running(now + self._clock_offset)
+        for job_id in self.jobs.keys() - due.keys():
+            self.end_job(job_id)
+        for job_id in sorted(due.keys() - self.jobs.keys()):
+            self._start(job_id, due[job_id])
+        self._ipoib.sends = self._ipoib.receives = sum(job.tcp_rate for job in self.jobs.values())
+        return snapshot
+
+    def observe(self, seconds: float) -> Observation:
+        devices = (SourceStatus("device", adapter.device.name) for adapter in self.adapters)
+        return replace(
+            super().observe(seconds),
+            wall_time=self.now + self._clock_offset,
+            sources=[*devices, *map(SourceStatus, ("jobs", "sockets"))],
+            process=self._process,
         )
+
+    def slow_counters(self, adapter: SimulatedAdapter) -> Mapping[Counter, int]:
+        return gpu_node.slow_counters(
+            self.adapters.index(adapter), adapter.carrier, int(self.now - self._began)
+        )
+
+    def read_port(self, adapter: SimulatedAdapter, slow_counters: Mapping[Counter, int]) -> PortReading:
+        tables = gpu_node.TABLES if adapter.info.is_infiniband else Tables()
+        return replace(adapter.port(slow_counters), tables=tables, lanes_status="available")
+
+    def _start(self, job_id: str, template: Template) -> None:
+        index = TEMPLATES.index(template)
+        files = {file: True for adapter in self.adapters for file in adapter.device.files}
+        runtime = Runtime(template.settings, template.mapped, device_files=files)
+        hints = Hints(template.nodes, (f"gpu[01-{template.nodes:02}]",), template.name, "simulated", "gpu")
+        self.start_job(job_id, runtime, hints, 2000 + index, f"user{index}").tcp_rate = template.tcp_rate
+        kind = Kind.HIDDEN if can_hide(runtime) else Kind.CONNECTED
+        for rail in template.rails:
+            rate = template.rdma_rate
+            self.start_flow(Flow(job_id, rate, rate, kind, pairs=8, jitter=0.5, lane=template.lane), rail)

@@ -17,7 +17,7 @@ TRANSPORT_VARIABLES = """
     OMPI_MCA_btl_openib_allow_ib OMPI_MCA_btl_openib_if_include OMPI_MCA_btl_openib_cpc_include
     OMPI_MCA_btl_openib_pkey OMPI_MCA_btl_openib_ib_pkey_val OMPI_MCA_btl_openib_ib_pkey
     OMPI_MCA_btl_openib_ib_service_level
-    UCX_TLS UCX_NET_DEVICES UCX_IB_PKEY UCX_IB_SL UCX_IB_TRAFFIC_CLASS
+    UCX_TLS UCX_NET_DEVICES UCX_IB_PKEY UCX_IB_SL UCX_IB_TRAFFIC_CLASS UCX_IB_MLX5_DEVX UCX_IB_MLX5_DEVX_OBJECTS
     FI_PROVIDER FI_PROVIDER_PATH FI_VERBS_IFACE FI_VERBS_DEVICE_NAME FI_OPX_PKEY FI_OPX_SL
     MPIR_CVAR_CH4_NETMOD
     I_MPI_FABRICS I_MPI_FABRICS_LIST I_MPI_FALLBACK I_MPI_DEVICE I_MPI_OFI_PROVIDER I_MPI_DAPL_PROVIDER
@@ -43,6 +43,7 @@ LIBRARIES = re.compile(
     libmpi(?:ch|_cray|_gnu\w*|_intel)?\.so | libmpi-[0-9a-f]{8}\.so | libopen-pal\.so | mca_(?:pml|btl|mtl)_\w+\.so
     | libucp[.-] | libuct_ib[.-] | libfabric[.-] | lib\w+-fi\.so | libpsm2\.so | libdat2?\.so | libdapl\w*\.so
     | lib[nr]ccl\.so | lib[nr]ccl-net | libtorch_cpu\.so | libgloo
+    | nvshmem_transport_ib(?:gda|devx)\. | libdoca_gpunetio
     | libibverbs[.-] | lib\w+-rdmav\d+\.so | lib(?:mlx[45]|efa|mana|hns|ionic)[.-]
     """,
     re.VERBOSE,

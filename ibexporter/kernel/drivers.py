@@ -38,8 +38,9 @@ class Driver:
     wrapping: str = NOTHING  # hw_counters that are 32 bits wide
     gauges: str = NOTHING
     lanes: Mapping[str, tuple[Quantity, int]] = field(default_factory=dict)  # name prefix: quantity, scale
-    hides_queue_pairs: bool = False  # jobs can move data on queue pairs that the kernel does not list
-    counts_sequence: bool = True  # its queue pairs' sequence numbers advance by one for each packet
+    allows_hiding: bool = False  # a library can make queue pairs that the kernel does not list
+    # Whether a query gives live sequence numbers. None where the driver's source does not settle that.
+    numbers_packets: bool | None = None
 
     def hardware_counter(self, file: str, of_device: bool = False) -> Counter:
         """What a file in `hw_counters/` counts."""
@@ -64,11 +65,19 @@ DRIVERS = (
         marker="rx_dct_connect",
         prefixes=("mlx5_",),
         wrapping=r"(?!np_|rp_|cc_|rdma_|rx_icrc).*",
-        hides_queue_pairs=True,
+        allows_hiding=True,
+        numbers_packets=True,
     ),
-    Driver("mlx4", modules=("mlx4_core",), marker="num_cqovf", prefixes=("mlx4_",), wrapping=".*"),
+    Driver(
+        "mlx4",
+        modules=("mlx4_core",),
+        marker="num_cqovf",
+        prefixes=("mlx4_",),
+        wrapping=".*",
+        numbers_packets=True,
+    ),
     Driver("mthca", modules=("ib_mthca",), prefixes=("mthca",)),
-    Driver("qib", modules=("ib_qib",), prefixes=("qib",), hides_queue_pairs=True),
+    Driver("qib", modules=("ib_qib",), prefixes=("qib",), numbers_packets=True),
     Driver(
         "hfi1",
         modules=("hfi1",),
@@ -86,7 +95,7 @@ DRIVERS = (
             "TxWaitVL": (counters.VL_WAIT, 1),
             "XmitDscdVl": (counters.VL_DISCARDS, 1),
         },
-        hides_queue_pairs=True,
+        numbers_packets=True,
     ),
     Driver(
         "bnxt_re",
@@ -104,14 +113,14 @@ DRIVERS = (
         prefixes=("irdma", "i40iw"),
         bytes=(files("ip4OutOctets+ip6OutOctets", "ip4InOctets+ip6InOctets"),),
         packets=(files("ip4OutPkts+ip6OutPkts", "ip4InPkts+ip6InPkts"),),
+        numbers_packets=False,  # a query gives the values that they started from
     ),
     Driver(
         "efa",
         modules=("efa",),
         marker="rdma_read_resp_bytes",
         prefixes=("efa_", "rdmap"),
-        hides_queue_pairs=True,
-        counts_sequence=False,
+        numbers_packets=False,
     ),
     Driver(
         "erdma",
@@ -120,7 +129,7 @@ DRIVERS = (
         prefixes=("erdma",),
         bytes=(files("tx_bytes_cnt", "rx_bytes_cnt"), files("hw_tx_bytes_cnt", "hw_rx_bytes_cnt")),
         packets=(files("tx_packets_cnt", "rx_packets_cnt"), files("hw_tx_packets_cnt", "hw_rx_packets_cnt")),
-        counts_sequence=False,
+        numbers_packets=False,
     ),
     Driver(
         "mana",
@@ -129,7 +138,7 @@ DRIVERS = (
         prefixes=("mana",),
         packets=(files("tx_packets", "rx_packets"),),
         gauges="current_rate",
-        counts_sequence=False,
+        numbers_packets=False,
     ),
     Driver(
         "ionic",
@@ -146,11 +155,12 @@ DRIVERS = (
         roce_headers=44,
         bytes=(files("sent_bytes", "rcvd_bytes"),),
         packets=(files("sent_pkts", "rcvd_pkts"),),
+        numbers_packets=True,
     ),
-    Driver("siw", prefixes=("siw",), counts_sequence=False),
+    Driver("siw", prefixes=("siw",), numbers_packets=False),
 )
 
-UNKNOWN = Driver("unknown", counts_sequence=False)
+UNKNOWN = Driver("unknown")
 
 
 def identify(module: str, hardware_files: Collection[str], device: str) -> Driver:

@@ -22,6 +22,8 @@ GID_SLOTS = 16
 # The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
 ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
+IPV4_GID = "0000:" * 5 + "ffff:"
+IPV6_HEADERS = 20  # more than IPv4's
 
 _RATE = re.compile(r"(\d{1,5}(?:\.\d+)?) Gb/sec(?: \((\d{1,2})X ?(\w*))?", re.IGNORECASE)
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -51,9 +53,9 @@ def describe_device(sysfs: str, name: str, driver: Driver) -> Device:
         pcie=None if is_virtual else _pcie(path),
         is_virtual_function=is_virtual,
         is_iwarp=read_number(f"{path}/node_type") == IWARP_NODE,
-        files=_verbs_files(sysfs, name) + ((name,) if driver.name == "hfi1" else ()),
-        hides_queue_pairs=driver.hides_queue_pairs,
-        counts_sequence=driver.counts_sequence,
+        files=_verbs_files(sysfs, name) + {"hfi1": (name,), "qib": ("ipath",)}.get(driver.name, ()),
+        allows_hiding=driver.allows_hiding,
+        numbers_packets=driver.numbers_packets,
     )
 
 
@@ -88,12 +90,14 @@ def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> 
     slots = {slot: netdev for slot, netdev in slots.items() if netdev}
     netdevs = tuple(dict.fromkeys(slots.values())) or _netdevs_of_function(device_path, number, ipoib=False)
     netdevs = netdevs or tuple(read_text(f"{device_path}/parent").split())
+    routable = [gid for slot in slots if not (gid := read_text(f"{path}/gids/{slot}")).startswith("fe80")]
+    has_ipv6 = any(gid.strip("0:") and not gid.startswith(IPV4_GID) for gid in routable)
     return PortInfo(
         link_layer,
         netdevs=netdevs,
-        has_ip_gid=any(not read_text(f"{path}/gids/{slot}").startswith("fe80") for slot in slots),
+        has_ip_gid=bool(routable),
         mtu=_roce_mtu(read_number(f"{sysfs}/class/net/{netdevs[0]}/mtu") if netdevs else None),
-        headers=driver.roce_headers,
+        headers=driver.roce_headers + IPV6_HEADERS * has_ipv6,
     )
 
 

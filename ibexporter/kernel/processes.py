@@ -26,7 +26,7 @@ MOST_DESCRIPTORS = 250_000
 MOST_BYTES_READ = 256 << 20
 MOST_BYTES_KEPT = 4 << 20
 
-_DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|cxi\d+))(?: \(deleted\))?$")
+_DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|ipath|cxi\d+))(?: \(deleted\))?$")
 _MAPPED_PATH = re.compile(rb" (/[^\n]*)")
 _MEMLOCK = re.compile(r"^Max locked memory +(\d+)", re.MULTILINE)
 

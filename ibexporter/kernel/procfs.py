@@ -36,6 +36,11 @@ def read_title(procfs: str, pid: int) -> str:
     return read_text(f"{procfs}/{pid}/cmdline", limit=256).replace("\0", " ").strip()
 
 
+def read_cgroups(procfs: str, pid: int) -> list[str]:
+    """Its path in each hierarchy."""
+    return [line.split(":", 2)[-1] for line in read_text(f"{procfs}/{pid}/cgroup").splitlines()]
+
+
 class ProcessTable:
     """Every process on the node. Each is read when it is new, and once more in case it had yet to exec."""
 

@@ -1,19 +1,21 @@
 """RDMA netlink: a port's statistics in one request, and who has which queue pairs. All unprivileged."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ibexporter.kernel import netlink
 from ibexporter.kernel.files import decode
 from ibexporter.kernel.netlink import Netlink, attributes, u32_attribute
+from ibexporter.model.records import Record
 from ibexporter.model.usage import QueuePair, Resources
 
 # Commands and attributes, from include/uapi/rdma/rdma_netlink.h.
-GET, RES_GET, RES_QP_GET, RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (1, 9, 10, 14, 17, 22))
+GET, RES_GET, RES_QP_GET, RES_CM_ID_GET = (5120 + n for n in (1, 9, 10, 11))
+RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (14, 17, 22))
 DEV_INDEX, DEV_NAME, PORT_INDEX, PARENT_NAME = 1, 2, 3, 100
 SUMMARY, SUMMARY_NAME, SUMMARY_COUNT = 15, 17, 18
 QP_TABLE, QPN, RQ_PSN, SQ_PSN, QP_TYPE, QP_STATE, PID, KERNEL_NAME = 19, 21, 23, 24, 26, 27, 28, 29
-PD_TABLE, PDN, CTXN, CTX_TABLE = 46, 60, 64, 86
+CM_ID_TABLE, PD_TABLE, PDN, CTXN, CTX_TABLE = 30, 46, 60, 64, 86
 STAT_TABLE, STAT_NAME, STAT_VALUE = 80, 82, 83
 
 MANAGEMENT_TYPES = (0, 1)
@@ -45,22 +47,31 @@ def parse_resources(reply: bytes) -> Resources:
     return Resources(counts.get("qp", 0), counts.get("pd", 0), counts.get("ctx", 0))
 
 
+def _queue_pair(row: dict[int, bytes]) -> QueuePair:
+    return QueuePair(
+        number=_number(row, QPN),
+        port=_number(row, PORT_INDEX),
+        creator=_number(row, PID),
+        kernel_owner=_text(row, KERNEL_NAME),
+        domain=_number(row, PDN),
+        connected=_number(row, QP_TYPE) in CONNECTED_TYPES,
+        state=_number(row, QP_STATE),
+        send_sequence=_number(row, SQ_PSN),
+        receive_sequence=_number(row, RQ_PSN),
+    )
+
+
 def parse_queue_pairs(replies: Iterable[bytes]) -> list[QueuePair]:
-    return [
-        QueuePair(
-            number=_number(row, QPN),
-            port=_number(row, PORT_INDEX),
-            creator=_number(row, PID),
-            kernel_owner=_text(row, KERNEL_NAME),
-            domain=_number(row, PDN),
-            connected=_number(row, QP_TYPE) in CONNECTED_TYPES,
-            state=_number(row, QP_STATE),
-            send_sequence=_number(row, SQ_PSN),
-            receive_sequence=_number(row, RQ_PSN),
-        )
-        for row in _entries(replies, QP_TABLE)
-        if _number(row, QP_TYPE) not in MANAGEMENT_TYPES
-    ]
+    rows = _entries(replies, QP_TABLE)
+    return [_queue_pair(row) for row in rows if _number(row, QP_TYPE) not in MANAGEMENT_TYPES]
+
+
+class Creators(Record, frozen=True):
+    """By the thread that made each thing, or 0 if that has ended."""
+
+    contexts: Collection[int]
+    domains: Mapping[int, int]  # by number; none of the kernel's
+    modules: Collection[str]  # of the kernel, with a protection domain
 
 
 class RdmaNetlink:
@@ -88,16 +99,29 @@ class RdmaNetlink:
         """Costs one firmware command for each."""
         return parse_queue_pairs(self._netlink.dump(RES_QP_GET, self._device))
 
-    def creators(self) -> tuple[set[int], dict[int, int]]:
-        """The threads that opened the device, and a living thread behind each protection domain."""
+    def queue_pair(self, port: int, number: int) -> QueuePair:
+        """Raises FileNotFoundError if it has gone."""
+        request = self._device + u32_attribute(PORT_INDEX, port) + u32_attribute(QPN, number)
+        return _queue_pair(attributes(self._netlink.ask(RES_QP_GET, request)))
+
+    def kernel_connections(self) -> list[QueuePair]:
+        """The queue pairs that modules have made through rdma_cm, without their state, at no firmware command."""
+        return [
+            QueuePair(_number(row, QPN), _number(row, PORT_INDEX), kernel_owner=_text(row, KERNEL_NAME))
+            for row in _entries(self._netlink.dump(RES_CM_ID_GET, self._device), CM_ID_TABLE)
+            if KERNEL_NAME in row and QPN in row
+        ]
+
+    def creators(self) -> Creators:
         try:
             replies = self._netlink.dump(RES_CTX_GET, self._device)
         except OSError:  # before Linux 5.13
             replies = []
         contexts = {_number(row, CTXN): _number(row, PID) for row in _entries(replies, CTX_TABLE)}
+        rows = list(_entries(self._netlink.dump(RES_PD_GET, self._device), PD_TABLE))
         domains = {
             _number(row, PDN): _number(row, PID) or contexts.get(_number(row, CTXN), 0)
-            for row in _entries(self._netlink.dump(RES_PD_GET, self._device), PD_TABLE)
+            for row in rows
             if KERNEL_NAME not in row
         }
-        return {*contexts.values(), *domains.values()} - {0}, domains
+        return Creators(set(contexts.values()), domains, {_text(row, KERNEL_NAME) for row in rows} - {""})

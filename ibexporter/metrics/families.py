@@ -62,7 +62,7 @@ BANDS = _pair("ib_port_{}_utilisation_seconds_total", "device port band",
               "Time for which the bytes {} were in this percentage band of the link's rate.")
 UNATTRIBUTED = _pair("ib_unattributed_{}_bytes_total", "device port reason", "Bytes {} that are no job's.")
 PENDING = _pair("ib_pending_{}_bytes", "device port",
-                "Bytes {} on a shared port that wait, for seconds, for evidence of their owner.")
+                "Bytes {} that wait for evidence of their owner, or are being paid out.")
 
 OF_QUANTITY = {quantity: _of_quantity(quantity) for quantity in QUANTITIES}
 
@@ -82,6 +82,10 @@ JOB_REQUESTED = _family("ib_job_requested_info", "job_id setting requested vl",
 JOB_REQUEST_FAULT = _family("ib_job_request_fault", "job_id fault", "1 for each fault in what the job asked for.")
 JOB_QUIET = _family("ib_job_quiet_seconds", "job_id", "Time since the job's last traffic to its other nodes.")
 JOB_RDMA = _pair("ib_job_rdma_{}_bytes_total", "job_id device port attribution", "Port bytes {} for the job.")
+JOB_POSSIBLE = _pair("ib_job_rdma_{}_possible_bytes_total", "job_id device port",
+                     "Shared bytes {} that could be this job's. Never sum them over jobs.")
+JOB_PACKETS = _pair("ib_job_rdma_{}_packets_total", "job_id device port",
+                    "Packets {} for the job, in the times when they are known.")
 JOB_LANES = _pair("ib_job_vl_{}_bytes_total", "job_id device port vl",
                   "Bytes {} on a virtual lane while the job had the port to itself.")
 JOB_TCP = _pair("ib_job_tcp_{}_bytes_total", "job_id peer interface",

@@ -160,6 +160,8 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
         rows[f.JOB_RDMA[d]] = [
             ((j.state.id, *r.port, r.attribution), r.bytes[d]) for j in jobs for r in j.rdma
         ]
+        rows[f.JOB_POSSIBLE[d]] = [((j.state.id, *r.port), r.bytes[d]) for j in jobs for r in j.possible]
+        rows[f.JOB_PACKETS[d]] = [((j.state.id, *port), n[d]) for j in jobs for port, n in j.packets]
         rows[f.JOB_LANES[d]] = [((j.state.id, *r.port, r.lane), r.bytes[d]) for j in jobs for r in j.lanes]
         rows[f.JOB_TCP[d]] = [((j.state.id, r.peer, r.interface), r.bytes[d]) for j in jobs for r in j.tcp]
     return _columns(rows)

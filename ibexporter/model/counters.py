@@ -16,6 +16,8 @@ class Quantity:
     # Stuck at its ceiling, such a counter would show a busy link as idle, so it is left out.
     is_traffic: bool = False
     is_error: bool = False
+    # Each time it rises, packets are sent again.
+    is_retry: bool = False
     # Counted by the physical port, so every virtual function repeats the same number.
     is_physical: bool = False
 
@@ -89,7 +91,9 @@ STANDARD = {counter.name: counter for counter in (
 )}
 
 # Files in `hw_counters/`, under node_exporter's names.
-HARDWARE = {name: Quantity(f"ib_{metric}_total", help_text) for name, metric, help_text in (
+_RETRIES = ("duplicate_request", "implied_nak_seq_err", "local_ack_timeout_err", "out_of_sequence", "packet_seq_err",
+            "rnr_nak_retry_err", "roce_adp_retrans")
+HARDWARE = {name: Quantity(f"ib_{metric}_total", text, is_retry=name in _RETRIES) for name, metric, text in (
     ("duplicate_request", "duplicate_requests_packets", "Requests received a second time."),
     ("implied_nak_seq_err", "implied_nak_seq_errors", "Acknowledgements that skipped an expected response."),
     ("local_ack_timeout_err", "local_ack_timeout_errors", "Times a sender's acknowledgement timer ran out."),

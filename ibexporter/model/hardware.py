@@ -1,12 +1,11 @@
 """Devices and ports, and what one reading of them holds."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ibexporter.model.counters import Counter
 from ibexporter.model.records import MaybePair, Record
-from ibexporter.model.usage import QueuePair, Usage
+from ibexporter.model.usage import Queries, Usage
 
 DOWN, INIT, ARMED, ACTIVE = 1, 2, 3, 4
 LARGEST_MTU = 4096
@@ -38,8 +37,10 @@ class Device(Record, frozen=True):
     is_virtual_function: bool = False
     is_iwarp: bool = False
     files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
-    hides_queue_pairs: bool = False
-    counts_sequence: bool = True
+    # Whether a library can make queue pairs on it that the kernel does not list.
+    allows_hiding: bool = False
+    # Whether its sequence numbers advance with the packets. None until that has been seen.
+    numbers_packets: bool | None = None
 
 
 class PortInfo(Record, frozen=True):
@@ -100,16 +101,15 @@ class PortReading(Record, frozen=True):
     tables: Tables = Tables()
     lanes_status: str = "unsupported"
     ipoib: Ipoib | None = None
-    packets: MaybePair = (None, None)  # fresh, and only beside a listing of queue pairs
+    packets: MaybePair = (None, None)  # only if they were read just now
+    queries: Queries | None = None
 
 
 class DeviceReading(Record, frozen=True):
-    time: float
+    time: float  # just before the byte counters were read
     device: Device
     ports: tuple[PortReading, ...]
     counters: Mapping[Counter, int] = {}
     usage: Usage | None = None
-    # With each creator given as a process, not a thread. None unless they were listed just now.
-    queue_pairs: list[QueuePair] | None = None
-    listing_period: float = math.inf  # the shortest that the budget allows
-    listing_seconds: float = 0  # how far the sequence numbers may be ahead of the counters
+    duration: float = 0  # of reading the byte counters
+    can_query: bool = True  # within the budget

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.networking import NetworkReading
 from ibexporter.model.records import Record
-from ibexporter.model.workload import JobReading
+from ibexporter.model.usage import Watch
+from ibexporter.model.workload import JobReading, Runtime
 
 
 class SourceStatus(Record, frozen=True):
@@ -31,6 +32,7 @@ class Observation(Record, frozen=True):
     devices: Sequence[DeviceReading] = ()  # those read since the last observation
     present: frozenset[str] = frozenset()  # every device there is, read or not
     jobs: Sequence[JobReading] = ()
+    outsiders: Mapping[int, Runtime] = {}  # those that could be read
     # By namespace. None stands for one that is watched but was not read this time.
     networks: Mapping[int, NetworkReading | None] = {}
     own_network: int = 0
@@ -43,6 +45,7 @@ class Observation(Record, frozen=True):
 
 
 class Wants(Record, frozen=True):
-    queue_pairs: frozenset[str] = frozenset()  # of these devices
+    watches: Mapping[str, Watch] = {}  # by device
+    outsiders: frozenset[int] = frozenset()  # processes outside any job that use a device
     names: tuple[bytes, ...] = ()
     tables: bool = False

@@ -117,6 +117,8 @@ class JobState(Record, frozen=True):
     unknown_reason: str = ""
     ports: tuple[PortId, ...] = ()
     stacks: tuple[str, ...] = ()
+    can_hide: bool = False  # its queue pairs, on a device that allows it
+    ucx_avoids_devx: bool = False
     ranks: int = 0
     ranks_on_shared_memory: int = 0
     causes: tuple[Finding, ...] = ()
@@ -133,6 +135,8 @@ class JobView(Record, frozen=True):
     state: JobState
     seconds: float = 0  # since it was first seen, until it ended
     rdma: tuple[RdmaBytes, ...] = ()
+    possible: tuple[RdmaBytes, ...] = ()  # shared bytes that could be its own
+    packets: tuple[tuple[PortId, Pair], ...] = ()
     lanes: tuple[LaneBytes, ...] = ()
     tcp: tuple[TcpBytes, ...] = ()
     peers: tuple[str, ...] = ()  # the first few

@@ -1,25 +1,51 @@
-"""Who has made what on a device."""
+"""Who has made what on a device, and what their queue pairs show."""
 
-from ibexporter.model.records import Record
+from collections.abc import Mapping, Sequence
+from enum import Enum
+
+from ibexporter.model.records import Pair, Record
 
 RTR, RTS, SQD = 2, 3, 4
+SEQUENCE_RANGE = 1 << 24
+# Bytes wait this long at most for the queries that would tell whose they are.
+LONGEST_WAIT = 120
 
 
-class QueuePair(Record, frozen=True):
+class Outsider(Enum):
+    """An owner that is not a job, by the reason under which its bytes stay unattributed."""
+
+    KERNEL = "kernel"
+    NO_JOB = "no_job"
+    UNREADABLE = "unreadable"
+    UNKNOWN = "shared"
+
+
+# Whoever can move bytes through a port. A job goes by its ID.
+Owner = str | Outsider
+
+
+class QueuePair(Record, frozen=True, gc=False):
     number: int
     port: int
-    creator: int  # a thread; 0 if it has ended, or if the owner is the kernel
-    kernel_owner: str
-    domain: int
+    creator: int = 0  # 0 if it has ended, or if the owner is the kernel
+    kernel_owner: str = ""
+    domain: int = 0
     # Only a connected queue pair numbers the packets of both directions.
-    connected: bool
-    state: int
-    send_sequence: int
-    receive_sequence: int
+    connected: bool = True
+    state: int = 0
+    send_sequence: int = 0
+    receive_sequence: int = 0
 
     @property
     def ready(self) -> bool:
         return self.state in (RTR, RTS, SQD)
+
+    def advance_since(self, earlier: "QueuePair") -> Pair:
+        """Data packets on its send and on its receive queue, if neither has gone all the way round."""
+        return (
+            (self.send_sequence - earlier.send_sequence) % SEQUENCE_RANGE,
+            (self.receive_sequence - earlier.receive_sequence) % SEQUENCE_RANGE,
+        )
 
 
 class Resources(Record, frozen=True):
@@ -31,5 +57,51 @@ class Resources(Record, frozen=True):
 
 
 class Usage(Record, frozen=True):
-    resources: Resources
-    pids: frozenset[int]
+    holders: frozenset[int]  # the processes that have the device open
+    # Those with a protection domain, which all traffic needs, and how many queue pairs each was last seen with.
+    # 0 stands for a process that the kernel does not name.
+    users: Mapping[int, int]
+    modules: frozenset[str]  # of the kernel, with connections of their own
+
+
+class Watch(Record, frozen=True):
+    """Whose queue pairs the analysis wants queried on a device."""
+
+    processes: Mapping[int, Owner] = {}
+    kernel: bool = False
+    # Nobody else can move bytes, so even a query of no queue pair tells something.
+    is_everyone: bool = False
+    hurry: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.processes) or self.kernel
+
+    def __or__(self, later: "Watch") -> "Watch":
+        processes = {**self.processes, **later.processes}
+        return Watch(processes, self.kernel or later.kernel, later.is_everyone, self.hurry or later.hurry)
+
+    def owner_of(self, pair: QueuePair) -> Owner | None:
+        if pair.kernel_owner:
+            return Outsider.KERNEL if self.kernel else None
+        return self.processes.get(pair.creator)
+
+    @property
+    def owners(self) -> set[Owner]:
+        return {*self.processes.values(), *[Outsider.KERNEL] * self.kernel}
+
+
+class Batch(Record, frozen=True):
+    """Queue pairs that were queried one after another, just after their port's counters were read."""
+
+    pairs: Sequence[QueuePair]
+    lead: int  # packets that the port counted meanwhile, which the sequence numbers may include
+
+
+class Queries(Record, frozen=True):
+    watch: Watch
+    batches: Sequence[Batch]
+    # A round has every queue pair that is watched. Between rounds, only the busy ones are followed.
+    is_round: bool
+    # A queue pair that the round before did not have was made after this time.
+    changed_after: float = 0
+    is_listing: bool = False  # of every queue pair on the device

@@ -3,7 +3,6 @@
 import socket
 from typing import Literal
 
-from ibexporter.model.hardware import PortId
 from ibexporter.model.observation import SourceStatus
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
@@ -16,16 +15,11 @@ class Question(Record, frozen=True):
     job_id: str = ""
 
 
-class PortRate(Record, frozen=True):
-    port: PortId
-    bytes_per_second: float
-
-
 class JobReport(Record, frozen=True):
     node: str
     simulated: bool
     job: JobView
-    link_rates: tuple[PortRate, ...]
+    ports: tuple[PortState, ...]  # those that it has used
 
 
 class NodeReport(Record, frozen=True):
@@ -56,8 +50,9 @@ def answer(question: Question, snapshot: Snapshot, caller: int, shown_labels: tu
 
 
 def report_on(job: JobView, snapshot: Snapshot) -> JobReport:
-    rates = tuple(PortRate(port.id, port.link.rate) for port in snapshot.ports if port.link.rate)
-    return JobReport(socket.gethostname(), snapshot.simulated, job, rates)
+    used = {row.port for row in (*job.rdma, *job.possible)}
+    ports = tuple(port for port in snapshot.ports if port.id in used)
+    return JobReport(socket.gethostname(), snapshot.simulated, job, ports)
 
 
 def _about_job(job_id: str, snapshot: Snapshot, caller: int) -> Answer:

@@ -41,9 +41,9 @@ def show(report: JobReport, file: IO[str], as_json: bool) -> None:
         _show_finding(terminal, "Cause", finding)
     for finding in state.request_faults:
         _show_finding(terminal, "Request", finding)
-    if job.rdma or job.tcp:
+    if job.rdma or job.possible or job.tcp:
         terminal.show("", _traffic(report))
-    terminal.show("", labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in _facts(job) if fact)))
+    terminal.show("", labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in _facts(report) if fact)))
 
 
 def _meaning(job: JobView) -> str:
@@ -67,7 +67,7 @@ def _show_finding(terminal: Terminal, label: str, finding: Finding) -> None:
 
 def _traffic(report: JobReport) -> Table:
     job = report.job
-    link_rates = {entry.port: entry.bytes_per_second for entry in report.link_rates}
+    link_rates = {port.id: port.link.rate for port in report.ports}
     rows = table("Path", ">Sent", ">Received", ">Average" if job.state.ended else ">Now", ">Of link")
 
     def add(path: Text, amount: tuple[int, int], rates: tuple[float, float], link_rate: float | None) -> None:
@@ -79,6 +79,13 @@ def _traffic(report: JobReport) -> Table:
     for rdma in job.rdma:
         estimated = ", estimated" if rdma.attribution == "estimated" else ""
         add(text(f"RDMA {rdma.port}{estimated}"), rdma.bytes, rdma.rates, link_rates.get(rdma.port))
+    for shared in job.possible:
+        add(
+            text(f"RDMA {shared.port}, possibly also"),
+            shared.bytes,
+            shared.rates,
+            link_rates.get(shared.port),
+        )
     for tcp in sorted(job.tcp, key=lambda row: (row.peer != "job", row.interface)):
         where = "to peers" if tcp.peer == "job" else "elsewhere"
         add(text(f"TCP {where}, {tcp.interface} ({INTERFACES[tcp.kind]})"), tcp.bytes, tcp.rates, None)
@@ -90,8 +97,28 @@ def _request(request: Requested) -> str:
     return f"{request.setting.replace('_', ' ')} {request.value}{lane} ({request.variable})"
 
 
-def _facts(job: JobView) -> list[tuple[str, str]]:
-    state = job.state
+def _sharing(report: JobReport) -> str:
+    """What made the job's bytes exact, or would."""
+    job, state = report.job, report.job.state
+    can_hide = any(port.device.allows_hiding for port in report.ports)
+    if own := [
+        port.id.device for port in report.ports if port.device.is_virtual_function and not job.possible
+    ]:
+        return f"{', '.join(own)}: a virtual function, with byte counters of its own."
+    if can_hide and state.ucx_avoids_devx:
+        return "UCX runs without DEVX, so its queue pairs can be measured."
+    given = sum(sum(row.bytes) for row in job.rdma)
+    if can_hide and state.can_hide and sum(sum(row.bytes) for row in job.possible) > given / 10:
+        return (
+            "Its queue pairs are hidden, and it shared a port. A virtual function for each job, or "
+            "UCX_IB_MLX5_DEVX_OBJECTS= with UCX_TLS=^dc, would narrow the range."
+        )
+    return ""
+
+
+def _facts(report: JobReport) -> list[tuple[str, str]]:
+    job, state = report.job, report.job.state
+    packets = (f"{port} {sent:,} sent, {received:,} received" for port, (sent, received) in job.packets)
     times = [f"{'ended after' if state.ended else 'watched for'} {duration(job.seconds)}"]
     if job.first_traffic_after is not None:
         slow = " (a slow start)" if job.first_traffic_after >= SLOW_START_SECONDS else ""
@@ -104,6 +131,8 @@ def _facts(job: JobView) -> list[tuple[str, str]]:
     requests = map(_request, state.requested)
     errors = ", ".join(f"{port} {name} +{count}" for port, name, count in job.link_errors)
     return [
+        ("Packets", "; ".join(packets)),
+        ("Sharing", _sharing(report)),
         ("Ranks", ranks if state.ranks else ""),
         ("Peers", ", ".join(job.peers)),
         ("Requested", ", ".join(requests)),
@@ -116,7 +145,7 @@ def _facts(job: JobView) -> list[tuple[str, str]]:
 def _flat(report: JobReport) -> dict[str, object]:
     """The documented JSON form, which does not follow the inner records when they change."""
     job, state = report.job, report.job.state
-    link_rates = {entry.port: entry.bytes_per_second for entry in report.link_rates}
+    link_rates = {port.id: port.link.rate for port in report.ports}
 
     def amounts(amount: tuple[int, int], rates: tuple[float, float] | None = None) -> dict[str, int]:
         totals = {"transmitted_bytes": amount[TX], "received_bytes": amount[RX]}
@@ -148,6 +177,10 @@ def _flat(report: JobReport) -> dict[str, object]:
             }
             for r in job.rdma
         ],
+        "possible": [{"port": str(r.port), **amounts(r.bytes, r.rates)} for r in job.possible],
+        "packets": [{"port": str(port), "transmitted": n[TX], "received": n[RX]} for port, n in job.packets],
+        "virtual_functions": [port.id.device for port in report.ports if port.device.is_virtual_function],
+        "ucx_avoids_devx": state.ucx_avoids_devx,
         "tcp": [
             {"peer": r.peer, "interface": r.interface, "kind": r.kind, **amounts(r.bytes, r.rates)}
             for r in job.tcp

@@ -1,9 +1,6 @@
 """Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
 
-import math
 from collections.abc import Mapping
-
-from msgspec.structs import replace
 
 from ibexporter.kernel import counter_files, identity, procfs
 from ibexporter.kernel.drivers import UNKNOWN
@@ -13,22 +10,21 @@ from ibexporter.kernel.rdma_netlink import RdmaNetlink
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading
 from ibexporter.model.records import Record
-from ibexporter.model.usage import QueuePair, Usage
+from ibexporter.model.usage import Usage, Watch
 from ibexporter.sampler.polling import CounterFiles
 from ibexporter.sampler.port import Location, Options, PortSampler
+from ibexporter.sampler.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
 DESCRIPTION_INTERVAL = 120
 # A new device's ports, verbs file and interfaces appear a moment after it does.
 SETTLING_SECONDS = 2
-# How many seconds' budget may be saved up, so that a few listings can follow each other.
-BUDGET_SECONDS = 3
 
 
 class Request(Record, frozen=True):
     count_users: bool = False
-    list_queue_pairs: bool = False
-    queue_pairs_per_second: float = 0  # this device's part of the budget
+    watches: Mapping[str, Watch] = {}
+    queue_pairs_per_second: float = 0
     refresh_tables: bool = False
 
 
@@ -48,22 +44,13 @@ class DeviceSampler:
         self._files = CounterFiles({}, live=False)
         self._counters: Mapping[Counter, int] = {}
         self._netlink: RdmaNetlink | None = None
-
+        self._policy: QueryPolicy | None = None
         self._usage: Usage | None = None
-        self._domains: dict[int, int] = {}
-        self._processes: dict[int, int] = {}
-        self._listing_outdated = self._moved_since_listing = False
-        self._rate = self._credit = 0.0
-        self._credited_at = self._wanted_at = -math.inf
 
     def describe_again(self) -> None:
         self._descriptions.expire()
 
-    def needs_budget(self, now: float) -> bool:
-        return now - self._wanted_at < BUDGET_SECONDS
-
     def read(self, now: float, request: Request) -> DeviceReading:
-        self._rate = request.queue_pairs_per_second
         if self._descriptions.due(now):
             self._describe(now)
         for port in self._ports:
@@ -72,37 +59,27 @@ class DeviceSampler:
             port.read_counters(now, self._netlink)
         if self._files.files and self._sweeps.due(now) and self._files.sweep(now, self._full_sweeps.due(now)):
             self._counters = dict(self._files.values)
-        if request.count_users:
-            self._count_users()
-        else:
-            self._usage = None
+        self._usage = self._policy.survey() if self._policy and request.count_users else None
 
         # Bytes, packets and sequence numbers are compared, so they are read together and last.
         reading = self.read_traffic(now)
-        if not self._usage:
+        if not self._policy:
             return reading
-        count = self._usage.resources.queue_pairs
-        wanted = self._listing_outdated or (request.list_queue_pairs and self._moved_since_listing)
-        if not self._afford(now, count, wanted):
-            return reading
-        ports = tuple(replace(port.reading(), packets=port.traffic.read_packets(now)) for port in self._ports)
-        queue_pairs = self._list_queue_pairs()
-        return replace(
+        return self._policy.complete(
             reading,
-            ports=ports,
-            queue_pairs=queue_pairs,
-            listing_seconds=self._options.clock() - reading.time,
+            request.watches,
+            request.queue_pairs_per_second,
+            lambda: [port.traffic.read_packets(now) for port in self._ports],
         )
 
     def read_traffic(self, now: float) -> DeviceReading:
         """The byte counters alone."""
-        read_at = self._options.clock()
+        began = self._options.clock()
         for port in self._ports:
             port.traffic.read_bytes(now)
-            self._moved_since_listing |= port.traffic.moved or None in port.traffic.bytes
-        period = self._usage.resources.queue_pairs / self._rate if self._usage and self._rate else math.inf
+        duration = self._options.clock() - began
         ports = tuple(port.reading() for port in self._ports)
-        return DeviceReading(read_at, self._device, ports, self._counters, self._usage, listing_period=period)
+        return DeviceReading(began, self._device, ports, self._counters, self._usage, duration)
 
     def _describe(self, now: float) -> None:
         if self._layout is None:
@@ -112,6 +89,7 @@ class DeviceSampler:
         if self._sysfs.live and not self._netlink and "netlink" in self._options.collectors:
             try:
                 self._netlink = RdmaNetlink(self._device.name)
+                self._policy = QueryPolicy(self._netlink, self._process_of)
             except OSError:
                 self._netlink = None
         is_view = (self._netlink and self._netlink.has_parent) or identity.is_plane_view(self._path)
@@ -137,47 +115,6 @@ class DeviceSampler:
         for port in self._ports:
             port.describe(self._device)
 
-    def _count_users(self) -> None:
-        if not self._netlink:
-            return
-        try:
-            resources = self._netlink.resources()
-            if self._usage and resources == self._usage.resources:
-                return
-            threads, self._domains = self._netlink.creators()
-        except OSError:
-            self._usage = None
-            return
-        self._processes = {}
-        self._usage = Usage(resources, frozenset(map(self._process_of, threads)))
-        self._listing_outdated = True
-
-    def _afford(self, now: float, count: int, wanted: bool) -> bool:
-        """Credit is earned before it is spent, so the rate holds however many queue pairs there are."""
-        earned = self._rate * min(now - self._credited_at, BUDGET_SECONDS)
-        self._credit = min(self._credit + earned, max(count, self._rate * BUDGET_SECONDS))
-        self._credited_at = now
-        if wanted:
-            self._wanted_at = now
-        if not wanted or not self._rate or self._credit < count:
-            return False
-        self._credit -= count
-        return True
-
-    def _list_queue_pairs(self) -> list[QueuePair] | None:
-        assert self._netlink
-        try:
-            listed = self._netlink.queue_pairs()
-        except OSError:  # one queue pair that is being destroyed can fail the whole dump
-            return None
-        self._listing_outdated = self._moved_since_listing = False
-        return [
-            replace(pair, creator=self._process_of(pair.creator or self._domains.get(pair.domain, 0)))
-            for pair in listed
-        ]
-
     def _process_of(self, thread: int) -> int:
-        if thread and thread not in self._processes:
-            status = procfs.read_status(self._procfs, thread)
-            self._processes[thread] = status.pid if status else thread
-        return self._processes.get(thread, 0)
+        status = procfs.read_status(self._procfs, thread)
+        return status.pid if status else thread

@@ -45,6 +45,7 @@ class DeviceSet:
         self.present: frozenset[str] = frozenset()
         # Whether the last readings suggest that some process has opened or closed a device.
         self.users_changed = False
+        self.new_users: set[int] = set()
 
     @property
     def announces_users(self) -> bool:
@@ -60,11 +61,8 @@ class DeviceSet:
             for device in self._devices.values():
                 device.sampler.describe_again()
         refresh_tables = wants.tables and self._table_reads.due(now)
-        rate = self._budget / max(
-            1, sum(device.sampler.needs_budget(now) for device in self._devices.values())
-        )
         for name, device in self._devices.items():
-            request = Request(has_jobs, name in wants.queue_pairs, rate, refresh_tables)
+            request = Request(has_jobs or name in wants.watches, wants.watches, self._budget, refresh_tables)
             workers.start(device.source, partial(device.sampler.read, now, request), now)
 
     def start_traffic(self, workers: Workers, now: float) -> None:
@@ -82,6 +80,10 @@ class DeviceSet:
                 self.users_changed |= (
                     reading.usage != device.usage if reading.usage else is_moving > device.was_moving
                 )
+                if reading.usage and reading.usage is not device.usage:
+                    self.new_users |= reading.usage.users.keys() - (
+                        device.usage.users if device.usage else ()
+                    )
                 device.usage, device.bytes, device.was_moving = reading.usage, counts, is_moving
         return readings
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
+from ibexporter.kernel.procfs import read_cgroups
 from ibexporter.model.networking import Socket
 from ibexporter.model.observation import SourceStatus
 from ibexporter.model.workload import JobReading
@@ -49,7 +51,8 @@ class _Entry:
 
 
 class JobSampler:
-    def __init__(self, find: Callable[[float], Found], inspection: Inspection) -> None:
+    def __init__(self, find: Callable[[float], Found], inspection: Inspection, procfs: str) -> None:
+        self._procfs = procfs
         self._find = find
         self._inspection = inspection
         self._source: Source[Found] = Source("jobs")
@@ -91,6 +94,16 @@ class JobSampler:
             entry.prompted |= users_changed
             if is_cheap and entry.source.duration < 0.05:
                 entry.prompted, entry.prompts = True, 0
+
+    def adopt(self, pids: set[int]) -> None:
+        """Gives processes that have begun to use a device to their jobs, without waiting for those to be read."""
+        entries = self._entries.values()
+        for pid in pids.difference(*(entry.reading.pids for entry in entries)) if pids else ():
+            paths = [PurePosixPath(path) for path in read_cgroups(self._procfs, pid)]
+            above = tuple(str(parent) for path in paths for parent in (path, *path.parents[:-1]))
+            for entry in entries:
+                if any(cgroup.endswith(above) for cgroup in entry.job.cgroups):
+                    entry.reading = replace(entry.reading, pids=(*entry.reading.pids, pid))
 
     def start_inspections(self, workers: Workers, now: float) -> None:
         for entry in self._entries.values():

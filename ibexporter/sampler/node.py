@@ -17,6 +17,7 @@ from ibexporter.sampler.finder import JobFinder
 from ibexporter.sampler.inspection import Inspection
 from ibexporter.sampler.jobs import JobSampler
 from ibexporter.sampler.names import NameSampler
+from ibexporter.sampler.outsiders import OutsiderSampler
 from ibexporter.sampler.own_process import OwnProcessReader
 from ibexporter.sampler.port import Options
 from ibexporter.sampler.sockets import SocketSampler
@@ -56,9 +57,10 @@ class NodeSampler:
             find_jobs = finder.find if "jobs" in setup.collectors else lambda now: Found()
         self._workers = Workers()
         self._devices = DeviceSet(setup.sysfs, setup.procfs, config, options)
-        self._jobs = JobSampler(find_jobs, inspection)
+        self._jobs = JobSampler(find_jobs, inspection, setup.procfs.path)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
+        self._outsiders = OutsiderSampler(inspector)
         self._own_process = OwnProcessReader()
         self._analyzer = Analyzer(config.peers)
         self._readings: list[DeviceReading] = []
@@ -84,16 +86,19 @@ class NodeSampler:
         devices.start(workers, now, wants, jobs.may_have_jobs)
         jobs.start(workers, now)
         sockets.start(workers, now, jobs.may_have_jobs)
+        self._outsiders.start(workers, now, wants.outsiders)
         self._names.start(workers, now, wants.names)
         workers.wait(patience)
         readings += devices.collect()
         jobs.collect(now)
         fresh = sockets.collect()
+        self._outsiders.collect()
         self._names.collect(now)
 
         # What was just seen tells which jobs' processes are worth a look before it is attributed.
         jobs.prompt(devices.users_changed, devices.announces_users, sockets.new_sockets)
-        devices.users_changed, sockets.new_sockets = False, []
+        jobs.adopt(devices.new_users)
+        devices.users_changed, devices.new_users, sockets.new_sockets = False, set(), []
         jobs.start_inspections(workers, now)
         workers.wait(patience)
         job_readings = jobs.readings(now)
@@ -113,6 +118,7 @@ class NodeSampler:
                 devices=readings,
                 present=devices.present,
                 jobs=job_readings,
+                outsiders=self._outsiders.runtimes,
                 networks=networks,
                 own_network=sockets.own_network,
                 names=self._names.names,

@@ -4,9 +4,10 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ibexporter.kernel.files import Attribute, decode
-from ibexporter.model.counters import Counter
+from ibexporter.model.counters import Counter, ceiling
 
 # How long a counter is still read at the faster pace after it last changed.
 MOVING_SECONDS = 300
@@ -74,11 +75,16 @@ class Route:
     stuck: bool = False
     is_wide: bool = False
 
+    @cached_property
+    def rubbish(self) -> tuple[int, ...]:
+        """A device that does not answer reads as all ones. A real count passes that value at the next reading."""
+        return (ceiling(64),) if self.counter.ceiling else (ceiling(64), ceiling(32))
+
     def read(self, now: float) -> int | None:
         total = 0
         for file in self.files:
             value = file.count(now)
-            if value is None:
+            if value is None or value in self.rubbish:
                 return None
             total += value
         if self.counter.ceiling and not self.is_wide:

@@ -1,6 +1,6 @@
 """Samples one port, each part at its own pace."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -76,6 +76,11 @@ class TrafficFiles:
         self.ipoib: Ipoib | None = None
         self.saturated: tuple[str, ...] = ()
         self.moved = False
+
+    @property
+    def files(self) -> Iterator[PolledFile]:
+        for counter in filter(None, (*self._byte_counters, *self._others.values())):
+            yield from (file for route in counter.routes for file in route.files)
 
     def follow_ipoib(self, netdevs: Sequence[str]) -> None:
         at = self._at
@@ -214,7 +219,7 @@ class PortSampler:
     def _start_afresh(self) -> None:
         if self._sweeps.done:
             # Files that fail while a link is down work again once it is up.
-            for file in (*self._link.files, *self._events.standard.files.values()):
+            for file in (*self._link.files, *self._events.standard.files.values(), *self.traffic.files):
                 file.retry()
         self.describe(self._device)
         self._sweeps.full.expire()

@@ -1,276 +1,428 @@
-"""Every byte once, and never a guess."""
+"""Whose bytes a port carried, on simulated nodes with a known truth."""
 
 import random
+import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from ibexporter.analysis.rdma.bounds import Evidence, Packet
+from ibexporter.analysis.rdma.rhythms import Rhythms
+from ibexporter.demo.flows import Kind
+from ibexporter.demo.simulation import UCX
 from ibexporter.kernel import mad
-from tests.support.simulation import KERNEL, OUTSIDER, Simulation
+from ibexporter.model.workload import Runtime
+from ibexporter.report import job_report
+from ibexporter.report.answers import report_on
+from tests.support.simulation import GB, KERNEL, MB, MIB, SERVICE, Node
 from tests.support.tree import write
 
-MIB = 1 << 20
-LINE_RATE = 47_000  # messages of 1 MiB a second, on a 400 Gb/s port
 JOB_BYTES, REST = "ib_job_rdma_transmitted_bytes_total", "ib_unattributed_transmitted_bytes_total"
 
-jobs = st.integers(1, 4)
-events = st.one_of(
-    st.tuples(st.just("start"), jobs),
-    st.tuples(st.just("end"), jobs),
-    st.tuples(st.just("queue"), jobs | st.sampled_from([KERNEL, OUTSIDER]), st.booleans(), st.booleans()),
-    st.tuples(st.just("close"), st.integers(0, 9)),
-    st.tuples(
-        st.just("move"),
-        st.lists(st.sampled_from([0, 1, 300, LINE_RATE, 3 * LINE_RATE]), min_size=1, max_size=4),
-        st.sampled_from([64, 4096, MIB]),
-        st.sampled_from(["write", "read"]),
-        st.booleans(),
-    ),
-    st.tuples(st.just("ipoib"), st.integers(1, 10**6)),
-    st.tuples(st.just("reset")),
-    st.tuples(st.just("wait"), st.sampled_from([1, 5, 20])),
-)
+
+def assert_own(node, *owners, within=0.02):
+    for owner in owners:
+        for d in (0, 1):
+            assert abs(node.given(owner, d) - node.true(owner, d)) <= within * max(
+                node.true(owner, 0), node.true(owner, 1)
+            )
 
 
-def apply(port, kind, *details):
-    if kind == "start":
-        port.start(*details)
-    elif kind == "end" and details[0] in port.jobs:
-        port.end(*details)
-    elif kind == "queue":
-        port.queue(details[0], listed=details[1], connected=details[2])
-    elif kind == "close":
-        del port.queues[details[0] : details[0] + 1]
-    elif kind == "move":
-        for queue, messages in zip(port.queues, details[0], strict=False):
-            port.move(queue, messages, *details[1:])
-    elif kind == "ipoib":
-        port.move_ipoib(*details)
+def assert_in_range(node, *jobs):
+    for job in jobs:
+        for d in (0, 1):
+            given, truth = node.given(job, d), node.true(job, d)
+            assert given - 1000 <= truth <= given + node.possible(job, d) + 1000
 
 
-def counters(snapshot):
-    found = {(job.state.id, row.attribution): row.bytes for job in snapshot.jobs for row in job.rdma}
-    return found | dict(snapshot.traffic[0].unattributed if snapshot.traffic[0].bytes[0] is not None else {})
+def printed(node, job, capsys, as_json=False):
+    job_report.show(report_on(node.view(job), node.snapshot), sys.stdout, as_json)
+    return " ".join(capsys.readouterr().out.split())
 
 
-@settings(max_examples=400)
-@given(
-    st.lists(st.tuples(events, st.sampled_from([True] * 5 + [False]), st.booleans()), max_size=40),
-    st.booleans(),
-    st.sampled_from([0.1, 3, 100]),
-)
-def test_counters_never_fall_and_add_up_to_the_ports_advance(history, hides, period):
-    port = Simulation(hides, period)
-    highest, before_resets = {}, [0, 0]
-
-    def check(**how):
-        snapshot = port.tick(**how)
-        for key, amount in counters(snapshot).items():
-            assert all(now >= earlier for now, earlier in zip(amount, highest.get(key, (0, 0)), strict=True))
-            highest[key] = amount
-        if how.get("readable", True):
-            for d in (0, 1):
-                counted = sum(amount[d] for amount in highest.values())
-                assert counted + snapshot.traffic[0].pending[d] == before_resets[d] + port.bytes[d]
-
-    for event, readable, listable in history:
-        if event[0] == "reset":
-            check()  # what moves between the last reading and a reset is gone for good
-            before_resets[:] = (before + now for before, now in zip(before_resets, port.bytes, strict=True))
-            port.bytes, port.packets = [0, 0], [0, 0]
-            readable = True
-        apply(port, *event)
-        # Ended jobs stay for five minutes, so the whole history is kept within that.
-        check(
-            seconds=event[1] if event[0] == "wait" and port.now < 1200 else 1,
-            readable=readable,
-            listable=listable,
-        )
-    check(seconds=16)
-    check(seconds=16)
-    assert port.snapshot.traffic[0].pending == (0, 0)
-
-
-flows = st.tuples(st.integers(1, 20_000), st.sampled_from([8, 64, 1024, 2048, 3000, 65536, MIB]))
-
-
-@given(
-    st.lists(flows, min_size=2, max_size=4), st.sampled_from(["write", "read"]), st.booleans(), st.booleans()
-)
-def test_no_mix_of_sizes_gives_a_job_a_tenth_too_much(mix, operation, initiates, hides):
-    port = Simulation(hides)
-    queues = [port.queue(job) for job in range(1, len(mix) + 1)]
-    port.tick()
-    port.run(
-        5, lambda: [port.move(q, *flow, operation, initiates) for q, flow in zip(queues, mix, strict=True)]
-    )
-    for job in port.jobs:
-        assert port.given(job, 0) + port.given(job, 1) <= 1.1 * sum(port.truth[job])
-
-
-def share(flows, seconds=20, **options):
-    """Runs jobs 1, 2, ... with these flows: messages a second, size, operation, and whether this side initiates."""
-    port = Simulation(**options)
-    queues = [port.queue(job) for job in range(1, len(flows) + 1)]
-    port.tick(5)
-    noise = random.Random(1)
-
-    def step():
-        for queue, job_flows in zip(queues, flows, strict=True):
-            pace = noise.uniform(0.8, 1)
-            for messages, *rest in job_flows:
-                port.move(queue, int(messages * pace), *rest)
-
-    port.run(seconds, step)
-    port.tick(5)
-    return port
-
-
-def both_ways(messages, size=256 * 1024):
-    """As MPI does it: a READ for each message, and two small packets around it."""
-    return [
-        (count, length, operation, side)
-        for side in (True, False)
-        for count, length, operation in ((messages, size, "read"), (2 * messages, 64, "write"))
-    ]
-
-
-CASES = {
-    "writes that wrap at 400 Gb/s": [[(40_000, MIB)], [(7_000, MIB)]],
-    "reads": [[(n, MIB, "read")] for n in (20_000, 10_000, 5_000, 2_500)],
-    "opposite ways": [[(30_000, MIB, "write", True)], [(9_000, MIB, "write", False)]],
-    "read beside write": [[(30_000, MIB, "write")], [(9_000, MIB, "read")]],
-    "mpi": [both_ways(60_000), both_ways(8_000)],
-}
-
-
-@pytest.mark.parametrize("period", [0.1, 1])
-@pytest.mark.parametrize("case", CASES)
-def test_each_job_gets_its_own(case, period):
-    port = share(CASES[case], listing_period=period)
-    for job in port.jobs:
-        for direction in (0, 1):
-            assert abs(port.given(job, direction) - port.truth[job][direction]) < 0.01 * sum(port.truth[job])
-        assert {row.attribution for row in port.view(job).rdma} == {"estimated"}
-
-
-def test_bytes_wait_for_a_listing_that_the_budget_delays():
-    port = share([[(4_000, MIB)], [(1_000, MIB)]], seconds=21, listing_period=3)
-    assert port.listings <= 9
-    assert [port.given(job) / port.truth[job][0] for job in (1, 2)] == pytest.approx([1, 1], abs=0.01)
+def test_a_job_alone_gets_its_bytes_and_packets_at_once_and_is_never_queried():
+    node = Node()
+    node.flow("A", 30 * GB, pairs=5000)
+    node.run(20)
+    assert node.share("A") == pytest.approx(1)
+    assert (node.labels("A"), node.queries, node.possible("A")) == ({"exclusive"}, 0, 0)
+    node.end_job("A")
+    ((_, packets),) = node.run(1).view("A").packets
+    assert packets == pytest.approx(node.adapters[0].carrier.truth["A"].packets, rel=0.06)
 
 
 @pytest.mark.parametrize(
-    ("flows", "options"),
+    ("rate", "message", "pairs"), [(45 * GB, MIB, 8), (10 * GB, MIB, 400), (GB, 256, 3000)]
+)
+def test_a_ucx_job_beside_idle_storage_gets_everything(rate, message, pairs):
+    node = Node()
+    node.ucx("A", rate, ranks=128, message=message)
+    node.flow(KERNEL, pairs=pairs)
+    node.rest(40).play()
+    assert node.share("A") == pytest.approx(1)
+    assert node.labels("A") == {"exclusive"}
+
+
+def test_keep_alives_of_storage_are_not_taken_for_wraps():
+    node = Node()
+    node.ucx("A", 45 * GB)
+    node.flow(KERNEL, 20_000, pairs=400, message=200)
+    assert_own(node.play(), "A")
+
+
+def test_storage_that_reads_takes_nothing_from_what_a_ucx_job_sends():
+    node = Node()
+    node.ucx("A", 2 * GB)
+    node.flow(KERNEL, 0, 5 * GB, pairs=100, busy=16)
+    assert_own(node.play(), "A", KERNEL, within=0.04)
+    assert_in_range(node, "A")
+
+
+def test_storage_that_is_read_from_is_not_taken_to_write():
+    """An NFS server moves both ways on the client's receive queue."""
+    node = Node()
+    node.ucx("A", 2 * GB)
+    node.flow(KERNEL, GB, 5 * GB, module="rpcrdma", read_out=1)
+    assert_in_range(node.play(), "A")
+
+
+@pytest.mark.parametrize("busy", [1, 16, 100])
+def test_5000_pairs_beside_storage_that_writes_in_bursts(busy):
+    node = Node()
+    node.flow("A", 10 * GB, pairs=5000)
+    node.flow(KERNEL, 12 * GB, 0, pairs=100, busy=busy, phases=(3, 8))
+    node.play(300)
+    assert_own(node, "A", within=0.1)
+    assert_in_range(node, "A")
+
+
+@pytest.mark.parametrize(
+    ("other", "kind"), [(KERNEL, Kind.CONNECTED), (SERVICE, Kind.CONNECTED), (SERVICE, Kind.DATAGRAM)]
+)
+@pytest.mark.parametrize("stack", ["verbs", "ucx"])
+def test_storage_ipoib_and_services_are_not_the_jobs(other, kind, stack):
+    node = Node()
+    node.ucx("A", 10 * GB) if stack == "ucx" else node.flow("A", 10 * GB)
+    node.flow(other, 3 * GB * (kind is Kind.CONNECTED), kind=kind)
+    node.flow(KERNEL, GB, kind=Kind.IPOIB, message=2044)
+    assert_own(node.play(), "A", other, within=0.04)
+    assert node.unattributed("ipoib") == pytest.approx(sum(node.adapters[0].carrier.ipoib.bytes))
+    assert node.labels("A") == {"exclusive"}
+
+
+def test_a_service_that_hides_as_the_job_does_leaves_the_bytes_shared():
+    node = Node()
+    node.service = Runtime(mapped=UCX)
+    node.ucx("A", 2 * GB)
+    node.flow(SERVICE, 5 * GB, kind=Kind.HIDDEN)
+    assert node.play().given("A") == 0
+    assert_in_range(node, "A")
+
+
+def test_an_open_device_is_not_use():
+    node = Node(rails=3)
+    for rail, job in enumerate("AB"):
+        node.job(job, "nccl")
+        node.flow(job, 30 * GB, pairs=400, rail=rail)
+    node.flow(SERVICE, 5 * GB, kind=Kind.HIDDEN, rail=2)
+    assert_own(node.play(), "A", "B", SERVICE, within=1e-6)
+    assert (node.queries, len(node.view("A").state.ports)) == (0, 3)
+
+
+def test_a_protection_domain_that_names_nobody_could_be_any_holders():
+    node = Node()
+    node.flow("A", GB)
+    node.flow("B", GB)
+    (adapter,) = node.adapters
+    named = adapter.creators()
+    adapter.creators = lambda: replace(
+        named, domains=dict(zip(named.domains, (min(named.domains), 0), strict=True))
+    )
+    assert_in_range(node.play(), "A", "B")
+    assert node.given("A") == 0
+
+
+def test_a_single_node_job_leaves_the_port_to_its_neighbour_as_an_estimate():
+    node = Node()
+    node.ucx("A", 5 * GB)
+    node.ucx("B", nodes=1)
+    assert_own(node.play(), "A", within=1e-6)
+    assert (node.labels("A"), node.given("B"), node.verdict("B")) == ({"estimated"}, 0, "local_only")
+
+
+def test_a_claim_of_one_node_does_not_outweigh_queue_pairs_that_move():
+    node = Node()
+    node.ucx("A", 5 * GB)
+    node.job("B", "nccl", nodes=1)
+    node.flow("B", 5 * GB)
+    assert_own(node.play(), "A", "B", within=0.04)
+
+
+def test_two_ucx_jobs_get_a_range_and_the_report_says_how_to_get_more(capsys):
+    node = Node()
+    node.ucx("A", 6 * GB)
+    node.ucx("B", 2 * GB)
+    node.play()
+    assert (node.given("A"), node.given("B"), node.queries) == (0, 0, 0)
+    assert node.possible("B") == node.unattributed("shared") == pytest.approx(node.carried)
+    assert "possibly also" in (text := printed(node, "A", capsys))
+    assert "A virtual function for each job, or UCX_IB_MLX5_DEVX_OBJECTS=" in text
+    assert '"possible": [{"port": "hca0/1"' in printed(node, "A", capsys, as_json=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_listed"),
     [
-        ([[(5_000, MIB, "write")], [(5_000 * 256, 64, "write")]], {}),
-        ([[(5_000, MIB)], [(1_000, MIB)]], {"listing_period": 100}),
-        ([[(5_000, MIB)], [(1_000, MIB)]], {"counts_sequence": False}),
-    ],
-    ids=[
-        "as many tiny packets as full ones",
-        "too many queue pairs to list",
-        "a driver without sequence numbers",
+        ({"UCX_IB_MLX5_DEVX_OBJECTS": "", "UCX_TLS": "^dc"}, True),
+        ({"UCX_IB_MLX5_DEVX": "no", "UCX_TLS": "rc,sm,self"}, True),
+        ({"UCX_IB_MLX5_DEVX": "no"}, False),
+        ({"UCX_IB_MLX5_DEVX": "no", "UCX_TLS": "ib,sm"}, False),
+        ({"UCX_TLS": "^dc"}, False),
     ],
 )
-def test_what_the_evidence_cannot_tell_stays_shared(flows, options):
-    port = share(flows, **options)
-    assert port.unattributed("shared") > 0.85 * port.bytes[0]
+def test_ucx_without_devx_is_recognised(settings, is_listed, capsys):
+    node = Node()
+    for job, rate in (("A", 6 * GB), ("B", 2 * GB)):
+        node.job(job, "ucx", **settings)
+        node.flow(job, kind=Kind.DATAGRAM, pairs=16)
+        node.flow(job, rate, pairs=400, read_in=1, read_out=1, handshakes=True)
+    assert node.play().share("B") == pytest.approx(int(is_listed), abs=0.05)
+    assert ("UCX runs without DEVX" in printed(node, "A", capsys)) == is_listed
+
+
+def test_a_virtual_function_for_each_job_is_recognised(capsys):
+    node = Node(rails=2, is_virtual_function=True)
+    for rail, job in enumerate("AB"):
+        node.job(job, "ucx")
+        node.flow(job, 5 * GB, kind=Kind.HIDDEN, rail=rail)
+    assert_own(node.play(), "A", "B", within=1e-6)
+    assert "hca1: a virtual function" in printed(node, "B", capsys)
+
+
+@pytest.mark.parametrize("has_datagrams", [True, False])
+def test_a_job_that_hides_unannounced_gives_its_neighbour_nothing(has_datagrams):
+    node = Node()
+    node.flow("A", 2 * GB)
+    node.flow("B", 20 * GB, kind=Kind.HIDDEN)
+    if has_datagrams:
+        node.flow("B", kind=Kind.DATAGRAM)
+    assert_in_range(node.play(), "A", "B")
+    assert node.share("B") > 0.95 or not has_datagrams
+
+
+def test_datagrams_that_are_received_are_not_given_to_a_hidden_neighbour():
+    node = Node()
+    node.ucx("A", GB)
+    node.flow("B", 100 * MB, 5 * GB, kind=Kind.DATAGRAM, message=4096)
+    assert_in_range(node.play(), "A", "B")
+
+
+MPI = {"read_in": 1, "read_out": 1, "handshakes": True, "message": 256 << 10}
+STEADY = {
+    "writes that wrap at 400 Gb/s": [{"sends": 40 * GB, "receives": 0}, {"sends": 7 * GB, "receives": 0}],
+    "reads": [{"sends": 0, "receives": n * GB, "read_in": 1} for n in (20, 10, 5, 2.5)],
+    "opposite ways": [{"sends": 30 * GB, "receives": 0}, {"sends": 0, "receives": 9 * GB}],
+    "read beside write": [{"sends": 30 * GB, "receives": 0}, {"sends": 0, "receives": 9 * GB, "read_in": 1}],
+    "mpi": [{"sends": 15 * GB, **MPI}, {"sends": 9 * GB, **MPI}],
+    "sixteen": [{"sends": 2 * GB, "pairs": 2}] * 16,
+}
+
+
+@pytest.mark.parametrize("mtu", [4096, 8192])
+@pytest.mark.parametrize("case", STEADY)
+def test_steady_jobs_with_large_messages_each_get_their_own(case, mtu):
+    node = Node(mtu=mtu)
+    for job, flow in enumerate(STEADY[case]):
+        node.flow(str(job), jitter=0, **flow)
+    assert_own(node.play(), *node.jobs, within=0.05)
+    assert node.labels("0") == {"estimated"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("message", [64, 2000])
+def test_rhythms_give_a_job_with_short_packets_its_own(seed, message):
+    node = Node(seed)
+    node.flow("A", 12 * GB, pairs=24, phases=(3, 2))
+    node.flow("B", 2e6 * message, pairs=24, phases=(2, 3), message=message)
+    assert_own(node.play(), "A")
+    assert 0.85 <= node.share("B") <= 1.02
+
+
+@pytest.mark.parametrize("query_seconds", [0, 0.002])
+@pytest.mark.parametrize("jitter", [0, 0.01])
+def test_without_rhythms_a_job_with_short_packets_gets_little_more_than_its_least(jitter, query_seconds):
+    node = Node(query_seconds=query_seconds)
+    node.flow("A", 12 * GB, pairs=8, message=3900, jitter=jitter)
+    node.flow("B", 4 * GB, pairs=8, message=2000, jitter=jitter)
+    assert 0.7 < node.play().share("B") <= 1.1
+    assert node.given("A") + node.possible("A") >= 0.98 * node.true("A")
+
+
+def test_as_many_tiny_packets_as_full_ones_stay_shared():
+    node = Node()
+    node.flow("A", 5 * GB, 0, jitter=0)
+    node.flow("B", 5 * GB / 64, 0, message=64, jitter=0)
+    assert node.play().unattributed("shared", 0) > 0.85 * node.true("A", 0)
+
+
+def test_a_job_whose_packets_shrink_is_not_paid_by_its_past():
+    node = Node()
+    node.flow("A", 12 * GB, phases=(3, 2))
+    shrinking = node.flow("B", 4 * GB, phases=(2, 3))
+    node.play(90)
+    given, truth = node.given("B"), node.true("B")
+    shrinking.message, shrinking.sends, shrinking.receives = 64, 64 * MB, 64 * MB
+    node.play(10)
+    assert node.given("B") - given <= 1.1 * (node.true("B") - truth)
+
+
+def test_a_job_that_moves_nothing_gets_nothing_beside_one_that_writes_and_serves_reads():
+    node = Node()
+    node.flow("A", 20 * GB, 0, read_out=0.5, pairs=16)
+    node.flow("B", pairs=4)
+    assert_own(node.play(), "A", within=1e-6)
+    assert (node.given("B"), node.possible("B"), node.verdict("B")) == (0, 0, "idle")
 
 
 def test_a_sequence_that_may_have_gone_all_the_way_round_is_not_trusted():
-    port = share([[(11_000, MIB)], [(30_000, MIB)]], seconds=21, listing_period=3)
-    assert all(port.given(job) <= 1.01 * port.truth[job][0] for job in (1, 2))
-    assert port.unattributed("shared") > 0.3 * port.bytes[0]
+    node = Node()
+    node.ucx("A")
+    node.flow("B", 30 * GB, pairs=600, busy=1)
+    assert node.play(12).given("A") == 0
 
 
-def test_a_job_that_has_ended_is_not_paid_from_later_jobs_bytes():
-    port = share([[(5_000, MIB)], [(1_000, MIB)]])
-    port.move(port.queues[1], 1_000, MIB)
-    port.bytes[0] -= 500 * MIB  # its sequence number runs ahead, so it seems to be owed these
-    port.move(port.queues[0], 50_000, MIB)
-    port.tick()
-    owed = [port.given(job) for job in (1, 2)]
-    port.end(1)
-    port.end(2)
-    port.tick()
-    for job in (3, 4):
-        port.move(port.queue(job), 5_000, MIB)
-    port.tick()
-    assert [port.given(job) for job in (1, 2)] == owed
+def test_what_was_sent_twice_is_not_a_neighbours():
+    node = Node()
+    node.flow("A", 20 * GB, resent=0.02, jitter=0)
+    node.flow("B", 64 * MB, message=64, jitter=0)
+    node.run(17).rest(20)
+    given, truth = node.given("B"), node.true("B")
+    node.run(16)  # the retry counters are read again
+    assert node.play().given("B") - given <= 1.1 * (node.true("B") - truth)
 
 
-def test_queue_pairs_that_went_unseen_with_their_job_earn_it_nothing_later():
-    port = share([[(5_000, MIB)], [(1_000, MIB)]])
-    owed = port.given(1)
-    port.end(2)
-    port.tick()
-    port.end(1)
-    port.tick(listable=False)
-    port.start(3)
-    port.start(4)
-    port.bytes[0] += 160
-    port.tick()
-    assert port.given(1) == owed
+@pytest.mark.parametrize("numbers_packets", [None, False])
+def test_sequence_numbers_that_never_move_prove_nothing(numbers_packets):
+    node = Node(numbers_packets=numbers_packets, allows_hiding=False)
+    node.adapters[0].are_numbers_live = False
+    node.flow("A", GB)
+    node.flow(KERNEL, 5 * GB)
+    assert node.play().given("A") == 0
+    assert_in_range(node, "A")
 
 
-def test_hidden_queue_pairs_are_not_given_to_a_neighbour():
-    port = Simulation(hides_queue_pairs=True)
-    listed, hidden = port.queue(1), port.queue(2, listed=False)
-    port.tick()
-    port.run(20, lambda: (port.move(listed, 5_000, MIB), port.move(hidden, 20_000, MIB)))
-    port.tick()
-    assert port.given(1) == pytest.approx(port.truth[1][0], rel=0.01)
-    assert port.unattributed("shared") == pytest.approx(port.truth[2][0], rel=0.01)
-    assert (port.verdict(1), port.verdict(2)) == ("rdma", "unknown")
+def test_sequence_numbers_count_once_one_has_moved():
+    node = Node(numbers_packets=None, allows_hiding=False)
+    node.flow("A", 5 * GB)
+    node.flow("B", 2 * GB)
+    assert_own(node.play(), "A", "B")
 
 
-def test_a_job_that_opens_a_rail_but_does_not_use_it_gets_none_of_it():
-    port = Simulation()
-    used = port.queue(1)
-    port.start(2)
-    port.tick()
-    port.run(5, lambda: port.move(used, 100_000, 64))
-    assert (port.given(1), port.given(2)) == (port.truth[1][0], 0)
+def test_a_job_that_starts_or_ends_costs_its_neighbour_a_second_or_two():
+    node = Node()
+    node.flow("A", 10 * GB, pairs=4)
+    node.run(20)
+    node.flow("B", 10 * GB, pairs=4)
+    node.run(20).end_job("B")
+    node.run(20).rest(10)
+    assert node.share("A") > 0.95
+    assert 0.85 < node.share("B") <= 1
 
 
-@pytest.mark.parametrize("hides", [False, True])
-@pytest.mark.parametrize(("other", "reason"), [(KERNEL, "kernel"), (OUTSIDER, "no_job")])
-def test_storage_ipoib_and_outsiders_are_not_the_jobs(other, reason, hides):
-    port = Simulation(hides)
-    own, foreign = port.queue(1, listed=not hides), port.queue(other)
-    port.tick()
-    port.run(
-        10, lambda: (port.move(own, 10_000, MIB), port.move(foreign, 3_000, MIB), port.move_ipoib(500_000))
-    )
-    assert port.given(1) == pytest.approx(port.truth[1][0], rel=0.01)
-    assert port.unattributed(reason) + port.unattributed("shared") == pytest.approx(
-        port.truth[other][0], rel=0.02
-    )
-    assert hides or port.unattributed(reason) > 0.98 * port.truth[other][0]
-    assert port.unattributed("ipoib") == 10 * 500_000 * 2076
-    assert {row.attribution for row in port.view(1).rdma} == {"exclusive"}
+def test_the_last_bytes_of_a_queue_pair_that_goes_are_not_a_hidden_neighbours():
+    node = Node()
+    node.ucx("A")
+    storage = node.flow(KERNEL, 0, 5 * GB)
+    (adapter,) = node.run(10).adapters
+    adapter.carrier.advance(node.now + 0.5, adapter.link)
+    adapter.stop(lambda flow: flow is storage)
+    assert node.rest(20).given("A") == 0
 
 
-def test_a_job_alone_on_its_port_is_listed_once():
-    port = Simulation()
-    queue = port.queue(1)
-    port.run(30, lambda: port.move(queue, 1000, MIB))
-    assert (port.listings, port.given(1)) == (1, port.truth[1][0])
+def test_a_fit_that_predicts_more_than_the_port_carried_is_doubted_by_that_much():
+    rhythms, chance, packet = Rhythms(), random.Random(1), Packet(4000, 40)
+
+    def evidence(first, second, second_size):
+        amount = 4000 * first + second_size * second
+        return Evidence(0, 1, (amount, 0), numbered={"A": (first, 0), "B": (second, 0)})
+
+    for _ in range(60):
+        rhythms.add(evidence(chance.randrange(10**6), chance.randrange(10**6), 3000))
+    fit = rhythms.estimate(evidence(10**6, 10**6, 100), packet, 0)["B"]
+    assert fit.bytes == pytest.approx(3000e6)
+    assert fit.bytes - fit.error == pytest.approx(100e6, rel=0.01)
 
 
-@pytest.mark.parametrize(("sharers", "lanes"), [((), {"2": (4 * 10**6, 0)}), ((2,), {})])
+def test_bytes_that_are_settled_every_ten_seconds_arrive_smoothly():
+    node = Node()
+    node.ucx("A", 10 * GB, jitter=0)
+    node.flow(KERNEL, pairs=400)
+    node.run(30)
+    for _ in range(30):
+        before = node.given("A", 0)
+        assert node.run(1).given("A", 0) - before == pytest.approx(10 * GB, rel=0.02)
+
+
+@pytest.mark.parametrize("glitch", [0, 2**64 - 1, 12345])
+@pytest.mark.parametrize("readings", [1, 3])
+def test_a_byte_counter_that_reads_wrong_for_a_moment_changes_nothing(glitch, readings):
+    node = Node()
+    node.adapters[0].carrier.total.bytes[:] = 5e14, 5e14
+    node.run(2).flow("A", 100 * MB)
+    exported = node.run(5).snapshot.traffic[0].bytes
+    with node.unreadable(glitch):
+        assert node.run(readings).snapshot.traffic[0].bytes == exported
+    assert node.run(5).share("A") == pytest.approx(1)
+
+
+def test_a_byte_counter_that_is_reset_loses_only_what_moved_just_before():
+    node = Node()
+    node.adapters[0].carrier.total.bytes[:] = 5e14, 5e14
+    node.run(2).flow("A", GB)
+    node.run(5).adapters[0].carrier.total.bytes[:] = 0, 0
+    assert node.run(5).share("A") == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("changes", "reason"), [(True, "unreadable"), (False, None)])
+def test_a_gap_across_a_change_of_owners_is_nobodys(changes, reason):
+    node = Node()
+    node.flow("A", GB)
+    node.run(3)
+    with node.unreadable():
+        node.run(30)
+        if changes:
+            node.end_job("A")
+            node.run(30).flow("B")
+        node.run(5)
+    node.run(2).rest(20)
+    if reason:
+        assert (node.given("B"), node.possible("B")) == (0, 0)
+        assert node.unattributed(reason) + node.given("A") == pytest.approx(node.carried)
+    else:
+        assert node.share("A") == pytest.approx(1)
+
+
+def test_byte_files_that_failed_while_the_link_was_down_are_read_when_it_is_up(tree, node):
+    port = tree.device()
+    tree.slurm_job(1, tree.process(10, holds=[port]))
+    node.tick()
+    port.set(state="1: DOWN")
+    port.counters(port_xmit_data="N/A", port_rcv_data="N/A")
+    node.tick(5, times=12 * 12)
+    port.set(state="4: ACTIVE")
+    port.move(4000)
+    assert node.tick(times=6).value(JOB_BYTES) == 4000
+
+
+@pytest.mark.parametrize(("sharers", "lanes"), [("", {"2": (4 * 10**6, 0)}), ("B", {})])
 def test_a_job_gets_the_lanes_of_a_port_that_is_its_own(sharers, lanes):
-    port = Simulation()
-    lane = mad.ATTRIBUTES[0].counters[2]
-    port.counters = {lane: 0}
-    queues = [port.queue(job) for job in (1, *sharers)]
-    port.tick()
-    port.run(3, lambda: [port.move(queue, 1000, MIB) for queue in queues])
-    port.counters = {lane: 10**6}
-    port.tick()
-    assert {row.lane: row.bytes for row in port.view(1).lanes} == lanes
+    node, lane = Node(), mad.ATTRIBUTES[0].counters[2]
+    for job in ("A", *sharers):
+        node.flow(job, GB)
+    for value in (0, 10**6):
+        node.slow_counters = lambda adapter, value=value: {lane: value}
+        node.run(15)
+    assert {row.lane: row.bytes for row in node.view("A").lanes} == lanes
 
 
 def test_from_files_alone_bytes_are_exclusive_shared_or_nobodys(tree, node):
@@ -302,6 +454,7 @@ def test_an_ended_jobs_counters_stay_a_few_minutes(tree, node):
     node.tick()
     port.move(8000)
     tree.end_slurm_job(1)
+    node.tick()
     metrics = node.tick(60, times=4)
     assert (metrics.value(JOB_BYTES), metrics.find("ib_job_info")) == (8000, [])
     assert 'job_id="1"' not in node.tick(60, times=3).text

@@ -1,11 +1,14 @@
 """Counter wraps, bursts and link health."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.kernel import drivers
+from ibexporter.sampler.port import TrafficFiles
 from tests.support.tree import MLX5_HARDWARE, write
 
 MLX5 = drivers.identify("mlx5_core", (), "")
@@ -63,6 +66,39 @@ def test_finer_sampling_sees_a_shorter_burst(tree, node):
     metrics = node.tick(0.1)
     assert metrics.value(PEAK) == pytest.approx(40e9)
     assert metrics.value("ib_unattributed_transmitted_bytes_total") == 4e9
+
+
+@pytest.mark.parametrize("step", [0.1, 1])
+def test_slow_reads_make_no_peak_above_the_true_rate(tree, node, monkeypatch, step):
+    port, chance, read = tree.device(), random.Random(1), TrafficFiles.read_bytes
+
+    def slow_read(files, now):
+        node.now += chance.uniform(0.0005, 0.025)
+        port.move(int(50e9 * (node.now - 1000)) - port.sent)
+        read(files, now)
+        node.now += chance.uniform(0.0005, 0.025)
+
+    monkeypatch.setattr(TrafficFiles, "read_bytes", slow_read)
+    for beat in range(1, 70):
+        node.sample(1000 + beat * step - node.now)
+    assert 45e9 < node.tick(step).value(PEAK) <= 50e9
+
+
+@pytest.mark.parametrize("glitch", [0, 2**32 - 1, 2**64 - 1])
+@pytest.mark.parametrize(
+    ("file", "family", "unit"),
+    [
+        ("port_xmit_data", "ib_port_data_transmitted_bytes_total", 4),
+        ("port_xmit_packets", "ib_port_packets_transmitted_total", 1),
+    ],
+)
+def test_one_wrong_reading_is_not_exported(tree, node, glitch, file, family, unit):
+    port, seen = tree.device(), []
+    for value in (10**14, glitch, 10**14 + 5, 7, 9):
+        port.counters(**{file: value})
+        seen.append(node.tick(61).value(family))
+    assert seen[1] in (None, unit * 10**14)
+    assert (seen[2], seen[4]) == (unit * (10**14 + 5), unit * 9)
 
 
 def problems(node, seconds=61, **labels):

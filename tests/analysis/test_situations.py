@@ -1,6 +1,6 @@
-"""The 28 situations in which "TCP high, RDMA low" is the wrong test. docs/verdicts.md lists them by number.
+"""Situations in which "TCP high, RDMA low" is the wrong test.
 
-Most share one daemon and run side by side, on real sockets. Those that turn on queue pairs are simulated.
+Most share one daemon and run side by side, on real sockets. Those that turn on queue pairs are in test_verdicts.py.
 """
 
 import subprocess
@@ -10,7 +10,6 @@ import time
 import pytest
 
 from tests.support import testbed as net
-from tests.support.simulation import KERNEL, Simulation
 from tests.support.testbed import MPI, NCCL, ONE_NODE, TWO_NODES, Bed
 from tests.support.tree import SLURM_SCOPE, write
 from tests.support.waiting import wait_for
@@ -25,12 +24,13 @@ def bed(tmp_path_factory):
     with Bed(tmp_path_factory.mktemp("bed")) as bed:
         tree = bed.tree
         ipoib = tree.device("mlx5_0", netdev="ib0")
-        ports = {n: tree.device(f"mlx4_{n}", "mlx4_core") for n in (4, 13, 21, 28, 12)}
-        ports |= {n: tree.device(f"mlx5_{n}") for n in (17, 20)}
+        ports = {n: tree.device(f"mlx4_{n}", "mlx4_core") for n in (4, 13, 28)}
+        ports |= {n: tree.device(f"mlx5_{n}") for n in (20,)}
+        ports[21] = tree.device("mlx4_21", "mlx4_core")
         ports[6] = tree.device("roce0", "bnxt_en", link_layer="Ethernet", netdev="eth1")
         ports[22] = tree.device("i40iw0", "i40e", standard=())
         ports[22].counters(port_xmit_data="N/A (no PMA)", port_rcv_data="N/A (no PMA)")
-        for number in (4, 6, 12, 13, 17, 20, 21, 28):
+        for number in (4, 6, 13, 20, 28):
             bed.keep_busy(ports[number])
 
         def move_ipoib():
@@ -82,10 +82,9 @@ def bed(tmp_path_factory):
             10: [bed.rank(PEER, maps=(), name=name) for name in ("srun", "ssh", "prterun")] + [bed.rank()],
             101: [bed.rank(PEER, name="srun")],
             11: [bed.rank(PEER, maps=(*NCCL[:2], *MPI), threads=["gloo_tcp_loop"])],
-            12: [bed.rank(holds=ports[12], maps=NCCL), bed.rank(PEER, maps=())],
+            12: [bed.rank(maps=NCCL), bed.rank(PEER, maps=())],
             13: [bed.rank(PEER, holds=ports[13])],
             131: [bed.rank(holds=ports[13])],
-            17: [bed.rank(PEER, holds=ports[17])],
             18: [bed.rank(PEER | {"size": 8, "pause": 0.001})],
             19: [bed.rank(PEER | {"seconds": 10, "keep": True})],
             20: [bed.rank(holds=ports[20])],
@@ -115,7 +114,7 @@ def bed(tmp_path_factory):
             rank.go()
         bed.jobs = jobs
         # Long enough for any of them to have been misjudged.
-        bed.verdict_becomes(4, "tcp_fallback")
+        bed.verdict_becomes(61, "tcp_fallback")
         time.sleep(5)
         yield bed
 
@@ -124,7 +123,7 @@ SITUATIONS = {
     "1 storage over TCP belongs to no job": (1, "idle"),
     "2 a FUSE client inside the job": (2, "idle"),
     "3 downloads, uploads and services, on the fabric's subnet too": (3, "idle"),
-    "4 storage over RDMA": (4, "tcp_fallback"),
+    "4 TCP beside port bytes that may be storage, with no netlink to tell": (4, "unknown"),
     "5 TCP over IPoIB": (5, "tcp_fallback"),
     "6 RDMA on a RoCE port that also carries TCP": (6, "rdma"),
     "6 TCP on that RoCE port": (61, "tcp_fallback"),
@@ -135,10 +134,9 @@ SITUATIONS = {
     "10 a rank that calls itself a launcher": (101, "tcp_fallback"),
     "11 Gloo, with NCCL and MPI merely loaded": (11, "tcp_by_design"),
     "12 bulk TCP from a process that is no rank": (12, "tcp_by_design"),
-    "13 the job on TCP, on a shared port": (13, "tcp_fallback"),
-    "13 its neighbour": (131, "unknown"),
+    "13 the same on a shared port": (13, "unknown"),
+    "13 its neighbour": (131, "rdma"),
     "15 a pod whose peers the site names": (POD, "tcp_fallback"),
-    "17 TCP beside bytes on a driver that hides queue pairs": (17, "mixed"),
     "18 latency-bound": (18, "tcp_fallback"),
     "20 no listed queue pairs": (20, "rdma"),
     "21 a device that is open but unused": (21, "tcp_fallback"),
@@ -264,80 +262,3 @@ def test_24_a_node_with_no_adapter_differs_from_one_that_lost_it(tmp_path):
         bed.tree.remove_device("mlx5_0")
         wait_for(lambda: bed.scrape().labels("ib_job_main_cause", "cause") == {"no_active_port"}, every=0.3)
         assert bed.scrape().value("ib_device_lost") == 1
-
-
-def judged(rdma, tcp, storage=0, listed=True, **options):
-    """A job's verdict after moving this many MiB a second each way."""
-    port = Simulation(**options)
-    own, kernel = port.queue(1, listed=listed), port.queue(KERNEL)
-    port.tick()
-
-    def step():
-        port.move(own, rdma, MIB)
-        port.move(kernel, storage, MIB, "read", initiates=False)
-        port.tcp[1] += tcp * MIB // 2
-
-    port.run(9, step)
-    return port.verdict(1)
-
-
-@pytest.mark.parametrize("hides", [False, True])
-@pytest.mark.parametrize(
-    ("traffic", "verdict"),
-    [
-        ({"rdma": 0, "tcp": 100, "storage": 10_000}, "tcp_fallback"),
-        ({"rdma": 0, "tcp": 0, "storage": 10_000}, "idle"),
-        ({"rdma": 1000, "tcp": 500}, "mixed"),
-        ({"rdma": 10_000, "tcp": 5}, "rdma"),
-        ({"rdma": 1, "tcp": 1000}, "tcp_fallback"),
-    ],
-    ids=[
-        "4 still queue pairs beside storage",
-        "4 storage alone",
-        "12 and 17 both",
-        "9 chatter",
-        "21 a trickle",
-    ],
-)
-def test_the_jobs_own_queue_pairs_break_the_tie(traffic, verdict, hides):
-    assert judged(**traffic, hides_queue_pairs=hides) == verdict
-
-
-def test_20_hidden_queue_pairs_beside_tcp_are_mixed():
-    assert judged(rdma=1000, tcp=100, storage=500, listed=False, hides_queue_pairs=True) == "mixed"
-
-
-def test_12_a_checkpoint_over_tcp_is_a_phase_not_a_fallback():
-    port = Simulation()
-    queue = port.queue(1)
-    port.run(60, lambda: port.move(queue, 10_000, MIB))
-    port.run(30, lambda: port.tcp.update({1: port.tcp[1] + 100 * MIB}))
-    assert port.verdict(1) == "mixed"
-    port.run(12, lambda: port.move(queue, 10_000, MIB))
-    assert port.verdict(1) == "rdma"
-
-
-def test_19_storage_in_a_quiet_phase_does_not_clear_a_fallback_but_new_ranks_can():
-    port = Simulation(hides_queue_pairs=True)
-    hidden = port.queue(1, listed=False)
-    port.run(6, lambda: port.tcp.update({1: port.tcp[1] + 100 * MIB}))
-    port.run(30, lambda: port.move(hidden, 1000, MIB))
-    assert port.verdict(1) == "tcp_fallback"
-    port.start(1)
-    port.run(2, lambda: port.move(hidden, 1000, MIB))
-    assert port.verdict(1) == "rdma"
-
-
-def test_16_each_node_judges_for_itself():
-    """The alert's own test shows that one such node among many is enough."""
-    assert [judged(rdma=1000, tcp=0), judged(rdma=0, tcp=100)] == ["rdma", "tcp_fallback"]
-
-
-def test_26_a_job_too_short_to_be_sustained_is_judged_at_its_end():
-    port = Simulation()
-    port.start(1)
-    port.run(2, lambda: port.tcp.update({1: port.tcp[1] + 100 * MIB}))
-    assert port.verdict(1) == "idle"
-    port.end(1)
-    port.tick()
-    assert port.verdict(1) == "tcp_fallback"

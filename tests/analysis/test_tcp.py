@@ -98,7 +98,7 @@ steps = st.lists(st.tuples(st.integers(0, 10**12), st.booleans()), max_size=20)
 @given(st.lists(st.tuples(steps, st.booleans(), st.integers(0, 20)), max_size=5))
 def test_missed_dumps_late_owners_and_any_kind_of_close_count_each_byte_once(connections):
     peer = ipaddress.ip_address("192.0.2.2").packed
-    around = Surroundings(Site(config.Peers(subnets=("192.0.2.0/24",))), {}, {}, (), (), {})
+    around = Surroundings(0, Site(config.Peers(subnets=("192.0.2.0/24",))), {}, {}, {}, (), {})
     ledger, account, truth = TcpLedger(), TcpAccount(predates=False), 0
 
     def socket(cookie, sent):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ibexporter.kernel import netlink, network, rdma_netlink, sock_diag
 from ibexporter.model.usage import QueuePair
-from tests.support.queue_pairs import SimulatedNetlink, attribute, listing, on_every_device
+from tests.support.queue_pairs import attribute, listing
 
 
 def message(kind, payload=b"", flags=0, sequence=1):
@@ -131,23 +131,22 @@ def test_queue_pairs_leave_out_management():
     assert rdma_netlink.parse_queue_pairs(replies) == [QueuePair(17, 1, 4242, "", 9, True, 3, 6, 5)]
 
 
-@pytest.mark.parametrize(("devices", "each"), [(1, 10_000), (8, 300), (8, 10)])
-def test_listing_stays_within_its_budget(tree, node, monkeypatch, devices, each):
-    on_every_device([10, 11] * (each // 2), monkeypatch.setattr)
-    monkeypatch.setattr(SimulatedNetlink, "listed", 0)
-    ports = [tree.device(f"mlx5_{n}") for n in range(devices)]
-    for job in (10, 11):
-        tree.slurm_job(job, tree.process(job))
+def test_one_queue_pair_and_the_kernels_connections(monkeypatch):
+    def numbers(**fields):
+        return b"".join(attribute(getattr(rdma_netlink, k), struct.pack("=I", v)) for k, v in fields.items())
 
-    def listed_in(seconds, moving):
-        before = SimulatedNetlink.listed
-        for _ in range(seconds):
-            for port in ports if moving else ():
-                port.move(4096)
-            node.sample()
-        return SimulatedNetlink.listed - before
-
-    listed_in(100, moving=True)
-    assert 0.7 * min(200, devices * each) * 300 <= listed_in(300, moving=True) <= 200 * 300
-    listed_in(60, moving=False)
-    assert listed_in(60, moving=False) == 0
+    module = attribute(rdma_netlink.KERNEL_NAME, b"ko2iblnd\0")
+    listener, users, connected = module, numbers(QPN=8, PID=5), numbers(QPN=7, PORT_INDEX=1) + module
+    table = attribute(30, b"".join(attribute(31, row) for row in (listener, users, connected)))
+    kernel = Kernel(
+        [message(1, attribute(2, b"hca0\0")), message(netlink.DONE, bytes(4))],
+        [message(1, table, sequence=2), message(netlink.DONE, bytes(4), sequence=2)],
+        [message(1, numbers(QPN=7, PORT_INDEX=1, QP_TYPE=2, QP_STATE=3, SQ_PSN=9) + module, sequence=3)],
+        [message(netlink.ERROR, struct.pack("=i", -errno.ENOENT), sequence=4)],
+    )
+    monkeypatch.setattr(netlink, "open_socket", lambda protocol: kernel)
+    device = rdma_netlink.RdmaNetlink("hca0")
+    assert device.kernel_connections() == [QueuePair(7, 1, kernel_owner="ko2iblnd")]
+    assert device.queue_pair(1, 7) == QueuePair(7, 1, 0, "ko2iblnd", 0, True, 3, 9, 0)
+    with pytest.raises(FileNotFoundError):
+        device.queue_pair(1, 7)

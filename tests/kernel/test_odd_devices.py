@@ -130,12 +130,12 @@ def test_any_link_text_parses(state, physical, rate):
 def test_odd_names_and_the_largest_values(tree, node):
     port = tree.device(os.fsdecode(b'odd"\xff\\0'), "hfi1")
     port.hardware(**{"SwLinkUp,32": 5, "a b%s": 2**64 - 1})
-    port.counters(port_xmit_data=2**64 - 1)
+    port.counters(port_xmit_data=2**64 - 2)
     write(port.device_path, {"board_id": 'two\nlines "quoted" 100%'})
     metrics = node.tick()
     assert metrics.value("ib_port_hw_total", counter="SwLinkUp,32", device='odd"\ufffd\\0') == 5
     assert metrics.value("ib_port_hw_total", counter="a b%s") == 2**64 - 1
-    assert metrics.value(SENT) == 8 * (2**64 - 1)
+    assert metrics.value(SENT) == 8 * (2**64 - 2)
     assert metrics.value("ib_info", board_id='two\nlines "quoted" 100%') == 1
 
 
@@ -151,9 +151,11 @@ def test_a_narrow_byte_counter_is_left_out_while_it_is_stuck(tree, node):
 
 
 def test_a_wide_counter_passes_the_32_bit_ceiling(tree, node):
-    tree.device().counters(port_xmit_data=2**32 - 1)
-    metrics = node.tick()
-    assert (metrics.value(SENT), metrics.find("ib_port_saturated")) == (4 * (2**32 - 1), [])
+    port = tree.device()
+    for value in (2**32 - 2, 2**32 - 1, 2**32):
+        port.counters(port_xmit_data=value)
+        assert not (metrics := node.tick()).find("ib_port_saturated")
+    assert metrics.value(SENT) == 4 * 2**32
 
 
 def test_a_failing_file_is_retried_rarely_and_recovers(tree, node, reads):

@@ -5,6 +5,7 @@ import struct
 from ibexporter.kernel import rdma_netlink
 from ibexporter.model.usage import Resources
 from ibexporter.sampler import device
+from ibexporter.sampler.queries import QueryPolicy
 
 
 def attribute(kind, value):
@@ -26,8 +27,9 @@ def listing(pids, qp_type=2):
 
 
 class SimulatedNetlink:
+    """A queue pair for each of `pids`. None of them moves."""
+
     has_parent = False
-    listed = 0
 
     def __init__(self, pids):
         self._pids, self._replies = pids, listing(pids)
@@ -39,18 +41,24 @@ class SimulatedNetlink:
         return Resources(len(self._pids), 1, 1)
 
     def creators(self):
-        return set(self._pids), {}
+        return rdma_netlink.Creators(set(self._pids), {pid: pid for pid in self._pids}, ())
+
+    def kernel_connections(self):
+        return []
 
     def queue_pairs(self):
-        SimulatedNetlink.listed += len(self._pids)
         return rdma_netlink.parse_queue_pairs(self._replies)
 
+    def queue_pair(self, port, number):
+        return rdma_netlink.parse_queue_pairs([self._replies[number - 17]])[0]
 
-def on_every_device(pids, patch=setattr):
+
+def on_every_device(pids):
     original = device.DeviceSampler.__init__
 
     def with_netlink(reader, *arguments):
         original(reader, *arguments)
         reader._netlink = SimulatedNetlink(pids)
+        reader._policy = QueryPolicy(reader._netlink, reader._process_of)
 
-    patch(device.DeviceSampler, "__init__", with_netlink)
+    device.DeviceSampler.__init__ = with_netlink

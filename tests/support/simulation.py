@@ -1,149 +1,122 @@
-"""A simulated port with queue pairs, fed straight to the analysis. For what no file or socket here can show."""
+"""The project's simulator, with short ways to set a node up and to read what the analysis made of it."""
 
-import ipaddress
+import contextlib
 from collections import defaultdict
-from dataclasses import dataclass
 
-from ibexporter import config
-from ibexporter.analysis.analyzer import Analyzer
-from ibexporter.model.hardware import Device, DeviceReading, Ipoib, Link, PortId, PortInfo, PortReading
-from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.observation import Observation
-from ibexporter.model.usage import RTS, QueuePair, Resources, Usage
-from ibexporter.model.workload import Hints, JobReading, Process, Runtime
+import msgspec
 
-MTU, HEADERS = 4096, 24
-SUBNET = ipaddress.ip_network("198.51.100.0/24")
-LOCAL, PEER = SUBNET[1].packed, SUBNET[2].packed
-KERNEL, OUTSIDER = "kernel", "outsider"
-MPI = Runtime(mapped=("/lib/libmpi.so.40",))
+from ibexporter.config import Config
+from ibexporter.demo.flows import Flow, Kind
+from ibexporter.demo.simulation import MPI, PYTORCH, UCX, VERBS, Simulation
+from ibexporter.model.hardware import ACTIVE, Device, Link, PortInfo
+from ibexporter.model.usage import Outsider
+from ibexporter.model.workload import Hints, Runtime
+
+GB, MB, MIB = 1e9, 1e6, 1 << 20
+KERNEL, SERVICE = Outsider.KERNEL, Outsider.NO_JOB
+STACKS = {"ucx": UCX, "verbs": MPI + VERBS, "nccl": PYTORCH + VERBS, "mpi": MPI, "plain": ()}
 
 
-@dataclass
-class Queue:
-    number: int
-    owner: object  # a job's number, KERNEL or OUTSIDER
-    listed: bool = True
-    connected: bool = True
-    send: int = 0xFFFF00
-    receive: int = 0xABCDEF
-
-
-class Simulation:
-    def __init__(self, hides_queue_pairs=False, listing_period=0.1, counts_sequence=True):
-        self.analyzer = Analyzer(config.Peers())
-        self.device = Device("hca0", hides_queue_pairs=hides_queue_pairs, counts_sequence=counts_sequence)
-        self.listing_period = listing_period
-        self.now = self._listed_at = 1000.0
-        self.jobs, self.queues, self.tcp = {}, [], defaultdict(int)
-        self.bytes, self.packets, self.ipoib = [0, 0], [0, 0], [0, 0, 0, 0]
-        self.counters = {}
-        self.truth = defaultdict(lambda: [0, 0])
-        self.listings = self._numbers = 0
-        self._listed_numbers = []
+class Node(Simulation):
+    def __init__(self, seed=0, rails=1, mtu=4096, gigabits=400, budget=200, query_seconds=0.0002, **device):
+        super().__init__(seed, msgspec.convert({"sampling": {"queue_pairs_per_second": budget}}, Config))
+        device = {"allows_hiding": True, "numbers_packets": True} | device
+        for rail in range(rails):
+            adapter = self.plug_in(
+                Device(f"hca{rail}", files=(f"uverbs{rail}",), **device),
+                PortInfo("InfiniBand", netdevs=(f"ib{rail}",), mtu=mtu),
+                Link(ACTIVE, 5, gigabits * 125_000_000),
+            )
+            adapter.query_seconds = query_seconds
+        self.verdicts = defaultdict(list)  # of each job, second by second
         self.tick()
 
-    def start(self, job):
-        self._numbers += 1
-        rank = Process(job, "app", 1000, self._numbers, network=1, sockets=(job,), runtime=MPI)
-        self.jobs[job] = JobReading(
-            str(job), "slurm", uid=1000, hints=Hints(2, ("n[1-2]",)), pids=(job,), processes=(rank,)
-        )
+    def job(self, job_id, stack="verbs", nodes=2, **settings):
+        hints = Hints(nodes, (f"gpu[01-{nodes:02}]",))
+        return self.start_job(job_id, Runtime(settings, STACKS[stack]), hints)
 
-    def end(self, job):
-        del self.jobs[job]
-        self.queues = [queue for queue in self.queues if queue.owner != job]
+    def flow(self, owner, sends=0, receives=None, rail=0, **options):
+        if isinstance(owner, str) and owner not in self.jobs:
+            self.job(owner)
+        return self.start_flow(Flow(owner, sends, sends if receives is None else receives, **options), rail)
 
-    def queue(self, owner, **options):
-        if isinstance(owner, int) and owner not in self.jobs:
-            self.start(owner)
-        self._numbers += 1
-        self.queues.append(Queue(self._numbers, owner, **options))
-        return self.queues[-1]
+    def ucx(self, job_id, rate=0, ranks=8, nodes=2, **options):
+        """As UCX's defaults have it on mlx5."""
+        self.job(job_id, "ucx", nodes)
+        self.flow(job_id, kind=Kind.DATAGRAM, pairs=2 * ranks)
+        return self.flow(job_id, rate, **{"kind": Kind.HIDDEN, "read_in": 0.5, "read_out": 0.5} | options)
 
-    def move(self, queue, messages, size, operation="write", initiates=True):
-        """Each message is answered by one small packet: an acknowledgement, or the request for a READ."""
-        packets = messages * -(-size // MTU)
-        if initiates:
-            queue.send += packets
-        else:
-            queue.receive += packets
-        forth = int(initiates == (operation == "read"))
-        for direction, count, payload in (
-            (forth, packets, messages * size),
-            (1 - forth, messages, messages * 4),
-        ):
-            self.packets[direction] += count
-            self.bytes[direction] += payload + count * HEADERS
-            self.truth[queue.owner][direction] += payload + count * HEADERS
-
-    def move_ipoib(self, packets):
-        for direction in (0, 1):
-            self.ipoib[direction] += packets * 2044
-            self.ipoib[2 + direction] += packets
-            self.packets[direction] += packets
-            self.bytes[direction] += packets * (2044 + 32)
-
-    def tick(self, seconds=1, readable=True, listable=True):
-        self.now += seconds
-        numbers = [queue.number for queue in self.queues if queue.listed]
-        wanted = numbers != self._listed_numbers or self.analyzer.wants.queue_pairs
-        pairs = None
-        if wanted and listable and self.now - self._listed_at >= self.listing_period:
-            pairs = [self._listed(queue) for queue in self.queues if queue.listed]
-            self._listed_at, self._listed_numbers = self.now, numbers
-            self.listings += 1
-        port = PortReading(
-            PortId("hca0", "1"),
-            PortInfo("InfiniBand", netdevs=("ib0",)),
-            Link(4, 5, 50_000_000_000),
-            tuple(self.bytes) if readable else (None, None),
-            self.counters,
-            ipoib=Ipoib(*self.ipoib),
-            packets=tuple(self.packets) if readable and pairs is not None else (None, None),
-        )
-        usage = Usage(Resources(len(numbers), 0, 0), frozenset(self.jobs))
-        device = DeviceReading(self.now, self.device, (port,), {}, usage, pairs, self.listing_period)
-        sockets = [
-            Socket(job, job, 0, 0, False, LOCAL, 40000, PEER, 40001, n, n, 0) for job, n in self.tcp.items()
-        ]
-        network = NetworkReading(self.now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), [])
-        self.snapshot = self.analyzer.update(
-            Observation(
-                self.now, self.now, [device], frozenset({"hca0"}), list(self.jobs.values()), {1: network}, 1
-            )
-        )
+    def tick(self, seconds=1):
+        for job in super().tick(seconds).jobs:
+            self.verdicts[job.state.id].append(job.state.verdict.value)
         return self.snapshot
 
-    @staticmethod
-    def _listed(queue):
-        creator = {KERNEL: 0, OUTSIDER: 999_999}.get(queue.owner, queue.owner)
-        kernel = "rpcrdma" if queue.owner == KERNEL else ""
-        return QueuePair(
-            queue.number,
-            1,
-            creator,
-            kernel,
-            1,
-            queue.connected,
-            RTS,
-            queue.send % 2**24,
-            queue.receive % 2**24,
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.tick()
+        return self
+
+    def rest(self, seconds):
+        """Every queue pair stays, and nothing moves."""
+        flows = [running.flow for adapter in self.adapters for running in adapter.carrier.flows]
+        rates = [(flow.sends, flow.receives) for flow in flows]
+        for flow in flows:
+            flow.sends = flow.receives = 0
+        self.run(seconds)
+        for flow, rate in zip(flows, rates, strict=True):
+            flow.sends, flow.receives = rate
+        return self
+
+    def play(self, seconds=45):
+        """Jobs connect, move their data, and stop for long enough that every byte is settled."""
+        self.rest(5).run(seconds).rest(2)
+        while any(any(port.pending) for port in self.snapshot.traffic):
+            self.rest(5)
+            assert self.now < 10_000
+        return self
+
+    @contextlib.contextmanager
+    def unreadable(self, value=None):
+        """The port's byte counters read as this."""
+        self.read_port = lambda adapter, slow: msgspec.structs.replace(
+            adapter.port(slow), bytes=(value, value)
+        )
+        yield
+        del self.read_port
+
+    def view(self, job_id):
+        return next(view for view in self.snapshot.jobs if view.state.id == job_id)
+
+    def verdict(self, job_id):
+        return self.view(job_id).state.verdict
+
+    def true(self, owner, *directions):
+        return sum(a.carrier.truth[owner].bytes[d] for a in self.adapters for d in directions or (0, 1))
+
+    def given(self, owner, *directions):
+        if isinstance(owner, Outsider):
+            return self.unattributed(owner.value, *directions)
+        return sum(row.bytes[d] for row in self.view(owner).rdma for d in directions or (0, 1))
+
+    def share(self, owner, *directions):
+        """Of its own bytes, the part that it was given."""
+        return self.given(owner, *directions) / self.true(owner, *directions)
+
+    def possible(self, job_id, *directions):
+        return sum(row.bytes[d] for row in self.view(job_id).possible for d in directions or (0, 1))
+
+    def unattributed(self, reason, *directions):
+        return sum(
+            p.unattributed.get(reason, (0, 0))[d] for p in self.snapshot.traffic for d in directions or (0, 1)
         )
 
-    def run(self, seconds, step):
-        for _ in range(seconds):
-            step()
-            self.tick()
+    def labels(self, job_id):
+        return {row.attribution for row in self.view(job_id).rdma}
 
-    def view(self, job):
-        return next(view for view in self.snapshot.jobs if view.state.id == str(job))
+    @property
+    def carried(self):
+        return sum(sum(adapter.carrier.total.bytes) for adapter in self.adapters)
 
-    def verdict(self, job):
-        return self.view(job).state.verdict
-
-    def given(self, job, direction=0):
-        return sum(row.bytes[direction] for row in self.view(job).rdma)
-
-    def unattributed(self, reason, direction=0):
-        return self.snapshot.traffic[0].unattributed.get(reason, (0, 0))[direction]
+    @property
+    def queries(self):
+        return sum(adapter.queries for adapter in self.adapters)

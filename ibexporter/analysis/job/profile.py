@@ -1,7 +1,7 @@
 """What a job's processes show about it: which are ranks, and what they run on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 
 from msgspec.structs import replace
@@ -40,6 +40,7 @@ class Profile(Record, frozen=True):
     stacks: tuple[str, ...] = ()
     runtime: Runtime = NO_RUNTIME  # of the process that speaks for the job
     device_files: frozenset[str] = frozenset()
+    can_hide: bool = False
     networks: frozenset[int] = frozenset()  # where its traffic can be
     spans_nodes: bool | None = None  # as its launcher says
 
@@ -51,6 +52,23 @@ def library(runtime: Runtime, pattern: str) -> str:
 
 def uses_shared_memory(runtime: Runtime) -> bool:
     return any("/" not in entry for entry in runtime.mapped)
+
+
+def can_hide(runtime: Runtime) -> bool:
+    """Whether it makes queue pairs through DEVX, where the device allows that. The kernel does not list those."""
+    return bool(library(runtime, "nvshmem_transport|libdoca_gpunetio")) or (
+        bool(library(runtime, "libuct_ib")) and not ucx_avoids_devx(runtime.environment)
+    )
+
+
+def ucx_avoids_devx(settings: Mapping[str, str]) -> bool:
+    is_off = settings.get("UCX_IB_MLX5_DEVX", "").lower() in ("n", "no", "0", "off")
+    uses_verbs = is_off or "rcqp" not in settings.get("UCX_IB_MLX5_DEVX_OBJECTS", "rcqp").lower()
+    # DC targets are not listed however they are made.
+    transports = settings.get("UCX_TLS", "all")
+    names = {name.lstrip("\\").partition(":")[0] for name in transports.removeprefix("^").split(",")}
+    names_dc = not names.isdisjoint(("all", "ib", "dc", "dc_x", "dc_mlx5"))
+    return uses_verbs and names_dc == transports.startswith("^")
 
 
 def stacks_of(runtime: Runtime) -> tuple[str, ...]:
@@ -92,6 +110,7 @@ def build_profile(processes: Sequence[Process], uid: int | None) -> Profile:
         stacks=tuple(sorted({stack for found in stacks.values() for stack in found})),
         runtime=runtime,
         device_files=frozenset(device for process in processes for device in process.devices),
+        can_hide=any(map(can_hide, runtimes.values())),
         networks=frozenset(process.network for process in workers if process.network and process.sockets),
         spans_nodes=_spans_nodes(runtime),
     )

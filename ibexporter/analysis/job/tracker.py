@@ -1,36 +1,31 @@
 """Follows one job from its first sight to a little after its end."""
 
 import ipaddress
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes
 from ibexporter.analysis.job.causes.case import Case
-from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile
+from ibexporter.analysis.job.profile import NCCL, NO_RUNTIME, RCCL, Profile, Role, build_profile, library
 from ibexporter.analysis.job.requests import check_requests
-from ibexporter.analysis.job.verdict import Judge, Sample
-from ibexporter.analysis.rdma.proof import Proof
+from ibexporter.analysis.job.totals import Totals
+from ibexporter.analysis.job.verdict import Circumstances, Judge
+from ibexporter.analysis.rdma.owners import Claimant
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
-from ibexporter.model.records import RX, TX, Pair, add
 from ibexporter.model.snapshot import (
     Finding,
     JobState,
     JobView,
-    LaneBytes,
     PortState,
-    Rates,
-    RdmaBytes,
-    TcpBytes,
     Verdict,
 )
 from ibexporter.model.workload import JobReading
 
 PEERS_SHOWN = 8
-RATE_SECONDS = 2.5
 
 
 class JobTracker:
@@ -39,21 +34,15 @@ class JobTracker:
         self.profile = Profile()
         self.tcp = TcpAccount(reading.predates)
         self.judge = Judge()
+        self.totals = Totals(now)
         self.ports: frozenset[PortId] = frozenset()
+        # For each port on which it has resources: the bytes there that may yet prove to be its own.
+        self.undecided: dict[PortId, int] = {}
         self.ended_at: float | None = None
         self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3))
         self._ranks: frozenset[tuple[int, int]] = frozenset()
-        self._rdma: dict[tuple[PortId, str], Pair] = {}
-        self._lanes: dict[tuple[PortId, str], Pair] = {}
-        self._link_errors: dict[tuple[PortId, str], int] = {}
-        self._began = self._judged_at = self._rated_at = now
-        self._credited = self._proven = self._unexplained = 0.0
-        self._awaiting_proof = False
-        self._is_doubtful = False
-        self._first_traffic: float | None = None
-        self._last_traffic: float | None = None
-        self._totals_at_rating: dict[object, Pair] = {}
-        self._rates: dict[object, Rates] = {}
+        self._began = self._judged_at = now
+        self._traffic_times: tuple[float, float] | None = None  # the first and the last
         self._basis: tuple[object, ...] = ()
         self._case = Case((), self.profile.runtime, (), holds_device=False)
 
@@ -70,52 +59,45 @@ class JobTracker:
             self.tcp.peers.set_hosts(HostList(reading.hints.host_lists))
         nodes, spans_nodes = reading.hints.nodes, self.profile.spans_nodes
         if nodes or spans_nodes is not None:
-            self.tcp.peers.single_node = nodes in (1, None) and not spans_nodes
+            self.tcp.peers.spans_nodes = (nodes or 1) > 1 or bool(spans_nodes)
         self.reading = reading
 
-    def credit(self, port: PortId, attribution: str, amount: Pair) -> None:
-        self._rdma[port, attribution] = add(self._rdma.get((port, attribution), (0, 0)), amount)
-        self._credited += sum(amount)
+    @property
+    def is_single_node(self) -> bool:
+        """What the environment claims never outweighs traffic to a peer."""
+        return self.tcp.peers.spans_nodes is False and not self.tcp.peers.addresses
 
-    def credit_lanes(self, port: PortId, lanes: Mapping[str, Pair]) -> None:
-        for lane, amount in lanes.items():
-            self._lanes[port, lane] = add(self._lanes.get((port, lane), (0, 0)), amount)
+    def claim(self) -> Claimant:
+        is_unreadable = bool(self.reading.obstacle)
+        profile = self.profile
+        return Claimant(
+            profile.device_files,
+            profile.can_hide or is_unreadable,
+            self.is_single_node,
+            is_unreadable,
+            self.judge.wants_proof,
+        )
 
-    def note_port(self, port: PortId, proof: Proof, seconds: float, errors: Mapping[str, int]) -> None:
-        """What happened on a port that the job holds."""
-        job_id = self.reading.id
-        self._proven += proof.proven.get(job_id, 0) * seconds
-        self._awaiting_proof |= job_id in proof.awaiting
-        if job_id in proof.may_hide:
-            self._unexplained += proof.unexplained * seconds
-        self._is_doubtful |= job_id in proof.in_doubt
-        for name, count in errors.items():
-            self._link_errors[port, name] = self._link_errors.get((port, name), 0) + count
+    def see_sockets(self, now: float) -> None:
+        """Hands the judge the TCP that has moved since the last call."""
+        seconds, self._judged_at = now - self._judged_at, now
+        self.judge.see(max(seconds, 0.1), self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER))
 
     def weigh(self, now: float, has_adapter: bool) -> None:
-        """Hands the judge what has moved since the last call. Call it when the job's sockets were just read."""
-        seconds, self._judged_at = now - self._judged_at, now
-        rank, other = map(self.tcp.take_recent, (Role.RANK, Role.OTHER))
-        sample = Sample(
-            max(seconds, 0.1),
-            rank,
-            other,
-            self._credited,
-            self._proven,
-            self._unexplained,
-            self._awaiting_proof,
-        )
-        self._credited = self._proven = self._unexplained = 0
-        self._awaiting_proof = False
-        if self.judge.see(sample, self.reading.exempt or not has_adapter):
-            self._last_traffic = now
-            if self._first_traffic is None:
-                self._first_traffic = now
+        if self.judge.decide(sum(self.undecided.values()), self._circumstances(has_adapter)):
+            self._traffic_times = (self._traffic_times or (now, now))[0], now
 
     def end(self, now: float, has_adapter: bool) -> None:
-        self.judge.conclude(self.reading.exempt or not has_adapter)
+        circumstances = self._circumstances(has_adapter)
+        self.judge.decide(0, circumstances)
+        self.judge.conclude(circumstances)
         self.ended_at = now
         self.ports = frozenset()
+
+    def _circumstances(self, has_adapter: bool) -> Circumstances:
+        stacks = self.profile.stacks
+        runs_only_mpi = bool(stacks) and NCCL not in stacks and RCCL not in stacks
+        return Circumstances(self.reading.exempt or not has_adapter, bool(self.undecided), runs_only_mpi)
 
     def conclude(self, ports: Sequence[PortState], sockets_obstacle: str) -> None:
         """Brings the verdict and what explains it up to date."""
@@ -135,6 +117,8 @@ class JobTracker:
             state = replace(
                 state,
                 stacks=profile.stacks,
+                can_hide=profile.can_hide,
+                ucx_avoids_devx=bool(library(profile.runtime, "libuct_ib")) and not profile.can_hide,
                 ranks=max(len(profile.ranks), state.ranks),
                 ranks_on_shared_memory=max(profile.ranks_on_shared_memory, state.ranks_on_shared_memory),
                 requested=requested if profile.ranks else (),
@@ -153,36 +137,24 @@ class JobTracker:
         )
 
     def view(self, now: float) -> JobView:
-        tcp = {key: (total[TX], total[RX]) for key, total in self.tcp.totals.items()}
-        kinds = self.tcp.kinds
-        if now - self._rated_at >= RATE_SECONDS:
-            self._update_rates(now, dict([*self._rdma.items(), *tcp.items()]))
         until = now if self.ended_at is None else self.ended_at
-        return JobView(
+        times = self._traffic_times
+        view = JobView(
             self.state,
             seconds=until - self._began,
-            rdma=tuple(
-                RdmaBytes(*key, amount, self._rates.get(key, (0, 0))) for key, amount in self._rdma.items()
-            ),
-            lanes=tuple(LaneBytes(*key, amount) for key, amount in self._lanes.items()),
-            tcp=tuple(
-                TcpBytes(*key, kinds[key[1]], amount, self._rates.get(key, (0, 0)))
-                for key, amount in tcp.items()
-            ),
             peers=tuple(str(ipaddress.ip_address(a)) for a in islice(self.tcp.peers.addresses, PEERS_SHOWN)),
-            link_errors=tuple((*key, count) for key, count in self._link_errors.items()),
-            first_traffic_after=None if self._first_traffic is None else self._first_traffic - self._began,
-            quiet_seconds=None if self._last_traffic is None else until - self._last_traffic,
+            first_traffic_after=times and times[0] - self._began,
+            quiet_seconds=times and until - times[1],
         )
+        return self.totals.fill(view, self.tcp, now)
 
     def _verdict(self, sockets_obstacle: str) -> tuple[Verdict, str]:
         verdict = self.judge.verdict
-        # What the environment claims never outweighs traffic to a peer.
-        if self.tcp.peers.single_node and not self.tcp.peers.addresses and not self.reading.obstacle:
+        if self.is_single_node and not self.reading.obstacle:
             return Verdict.LOCAL_ONLY, ""
         if obstacle := self.reading.obstacle or sockets_obstacle:
             return Verdict.UNKNOWN, obstacle
-        if verdict is Verdict.IDLE and self._is_doubtful:
+        if verdict is Verdict.IDLE and self.judge.is_in_doubt:
             return Verdict.UNKNOWN, "traffic_unattributable"
         return verdict, ""
 
@@ -190,12 +162,3 @@ class JobTracker:
         if verdict is Verdict.TCP_FALLBACK:
             return causes.explain(self._case)
         return causes.explain_design(self._case) if verdict is Verdict.TCP_BY_DESIGN else ()
-
-    def _update_rates(self, now: float, totals: dict[object, Pair]) -> None:
-        seconds, before = now - self._rated_at, self._totals_at_rating
-        self._rates = {
-            key: ((amount[TX] - earlier[TX]) / seconds, (amount[RX] - earlier[RX]) / seconds)
-            for key, amount in totals.items()
-            for earlier in [before.get(key, (0, 0))]
-        }
-        self._rated_at, self._totals_at_rating = now, totals

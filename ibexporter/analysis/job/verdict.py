@@ -1,110 +1,174 @@
-"""Judges a job's transport by its last few seconds of real traffic. Quiet time does not count."""
+"""Judges a job's transport by its last half minute of real traffic. Quiet time does not count."""
 
+import math
 from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from ibexporter.analysis.rdma.testimony import Testimony
+from ibexporter.analysis.tcp.exchange import SEGMENT_BYTES, Exchange
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import Verdict
 
-WINDOW_SECONDS = 10
-SUSTAINED_SECONDS = 3.5
-HEAVY_TCP_BYTES, HEAVY_TCP_SEGMENTS = 256_000, 200  # per second
-ACTIVE_RDMA_BYTES = 16_000  # per second
-REAL_SHARE = 0.1
-# Beside RDMA, a small segment weighs as much as a full one: it costs the job as much time.
-SEGMENT_WEIGHT = 1500
-# A job that ends before its traffic is sustained is judged on this much all the same.
-SHORT_JOB_BYTES = 16_000_000
+WINDOW_SECONDS = 30
+# TCP is heavy from one segment in five milliseconds, and RDMA is active from a twentieth of that.
+HEAVY_RATE = 200 * SEGMENT_BYTES
+ACTIVE_RATE = HEAVY_RATE / 20
+# How long TCP must be heavy. Ranks that have set up RDMA may just be starting, so they get longer.
+SUSTAINED_SECONDS, STARTING_SECONDS = 3.5, 15
+# Where RDMA cannot be in use, one exchange of messages a second for this long is enough.
+STEADY_SECONDS, STEADY_MESSAGES = 30, 2
+# A transport counts from this share of the traffic. To undo a verdict, the share must go twice as far.
+REAL_SHARE, UNDO = 0.1, 2
+# A job that ends before its traffic is sustained is judged if it has moved as much as a minute of heavy TCP.
+SHORT_JOB_BYTES = 60 * HEAVY_RATE
+
+ON_TCP = (Verdict.TCP_FALLBACK, Verdict.TCP_BY_DESIGN)
 
 
-class Tcp(Record, frozen=True):
-    bytes: int = 0
-    segments: int = 0
-
-    def is_heavy(self, seconds: float) -> bool:
-        return self.bytes >= HEAVY_TCP_BYTES * seconds or self.segments >= HEAVY_TCP_SEGMENTS * seconds
-
-    @property
-    def weight(self) -> int:
-        return max(self.bytes, self.segments * SEGMENT_WEIGHT)
+class Circumstances(Record, frozen=True):
+    tcp_is_expected: bool = False  # the job is exempt, or the node has no adapter
+    has_resources: bool = False  # on some device, so that it could be using RDMA
+    runs_only_mpi: bool = False
 
 
-class Sample(Record, frozen=True):
+class _Moment(NamedTuple):
+    """One reading of a job's sockets, and RDMA in the same time."""
+
     seconds: float
-    # To the job's other nodes: from its MPI or NCCL ranks, and from its other processes.
-    rank_tcp: Tcp = Tcp()
-    other_tcp: Tcp = Tcp()
-    credited: float = 0  # port bytes attributed to it
-    proven: float = 0  # bytes that its own queue pairs show
-    unexplained: float = 0  # port bytes that could be on its hidden queue pairs
-    awaiting_proof: bool = False
+    tcp: float
+    rdma: float
+    is_heavy: bool
+    is_by_ranks: bool
+
+
+@dataclass
+class _Past:
+    """Since these ranks began."""
+
+    rdma_bytes: float = 0
+    tcp_bytes: float = 0
+    rdma_seconds: float = 0
+    tcp_seconds: float = 0
+    steady_seconds: float = 0
+    unclear_seconds: float = 0
 
     @property
-    def has_heavy_tcp(self) -> bool:
-        return self.rank_tcp.is_heavy(self.seconds) or self.other_tcp.is_heavy(self.seconds)
+    def was_mostly_rdma(self) -> bool:
+        return self.tcp_bytes < REAL_SHARE * self.rdma_bytes or self.tcp_seconds < self.rdma_seconds
 
 
 class Judge:
     def __init__(self) -> None:
         self.verdict = Verdict.IDLE
-        self.wants_proof = False
-        self._window: deque[Sample] = deque()
-        self._all_proven = self._all_tcp = 0.0  # since these ranks began
+        self.is_in_doubt = False
+        self._window: deque[_Moment] = deque()
+        self._past = _Past()
+        self._since_heavy = math.inf
+        # Readings of the sockets wait for the ports' testimony on the same time.
+        self._waiting: list[tuple[float, Exchange, Exchange]] = []
+        self._testimony = Testimony()
+
+    @property
+    def wants_proof(self) -> bool:
+        """Whether there is TCP enough that the verdict turns on the job's own queue pairs."""
+        return self._since_heavy < WINDOW_SECONDS and not (self.verdict is Verdict.RDMA and self._window)
 
     def start_over(self) -> None:
         """New ranks choose their transport anew. The old verdict stands until they show theirs."""
         self._window.clear()
-        self._all_proven = self._all_tcp = 0
-        self.wants_proof = False
+        self._past = _Past()
 
-    def see(self, sample: Sample, tcp_is_expected: bool) -> bool:
-        """Returns whether the sample shows traffic to the job's other nodes."""
-        self.wants_proof |= sample.has_heavy_tcp
-        # Once TCP has been heavy, port bytes may be storage and clear nobody.
-        rdma = sample.proven if self._rests_on_tcp() else max(sample.proven, sample.credited)
-        if not sample.has_heavy_tcp and rdma < ACTIVE_RDMA_BYTES * sample.seconds:
-            return False
-        if sample.has_heavy_tcp and sample.awaiting_proof:
-            return True
-        self._window.append(sample)
-        self._all_proven += sample.proven
-        self._all_tcp += sample.rank_tcp.weight + sample.other_tcp.weight
-        while (
-            len(self._window) > 2
-            and sum(s.seconds for s in self._window) - self._window[0].seconds >= WINDOW_SECONDS
+    def hear(self, testimony: Testimony) -> None:
+        self._testimony += testimony
+
+    def see(self, seconds: float, rank: Exchange, other: Exchange) -> None:
+        """Takes the TCP of the job's ranks, and of its other processes."""
+        self._waiting.append((seconds, rank, other))
+        self._since_heavy = 0 if rank.weight >= HEAVY_RATE * seconds else self._since_heavy + seconds
+
+    def decide(self, undecided: int, circumstances: Circumstances) -> bool:
+        """`undecided` port bytes may yet prove to be the job's. Returns whether it has had traffic to its peers."""
+        if not self._waiting or undecided > REAL_SHARE / UNDO * sum(
+            rank.weight for _, rank, _ in self._waiting
         ):
-            self._window.popleft()
-        heavy = [s for s in self._window if s.has_heavy_tcp]
-        if len(heavy) > 1 and sum(s.seconds for s in heavy) >= SUSTAINED_SECONDS:
-            self.verdict = self._weigh(tcp_is_expected)
-        elif not heavy or self._shares()[0] > 1 - REAL_SHARE:
-            self.verdict = Verdict.RDMA
-            self.wants_proof = bool(heavy)
+            return False
+        waiting, testimony, self._waiting, self._testimony = self._waiting, self._testimony, [], Testimony()
+        total = sum(seconds for seconds, _, _ in waiting)
+        rates = Testimony(testimony.shown / total, testimony.unclear / total)
+        with_traffic = [self._weigh(*reading, rates, circumstances) for reading in waiting]
+        return any(with_traffic)
+
+    def conclude(self, circumstances: Circumstances) -> None:
+        tcp = sum(moment.tcp for moment in self._window)
+        if self.verdict is Verdict.IDLE and tcp >= SHORT_JOB_BYTES:
+            self.verdict = self._by_shares(circumstances, patience=0)
+
+    def _weigh(
+        self, seconds: float, rank: Exchange, other: Exchange, rates: Testimony, circumstances: Circumstances
+    ) -> bool:
+        past, tcp, rdma = self._past, rank.weight + other.weight, rates.shown * seconds
+        is_steady = (
+            circumstances.runs_only_mpi
+            and not circumstances.has_resources
+            and rank.messages >= STEADY_MESSAGES * seconds
+        )
+        past.steady_seconds = min(
+            max(past.steady_seconds + (seconds if is_steady else -seconds), 0), 2 * STEADY_SECONDS
+        )
+        is_by_ranks = rank.weight >= HEAVY_RATE * seconds or (
+            is_steady and past.steady_seconds >= STEADY_SECONDS
+        )
+        is_heavy = is_by_ranks or other.weight >= HEAVY_RATE * seconds
+
+        if (
+            rates.unclear > max(ACTIVE_RATE, rates.shown, REAL_SHARE * tcp / seconds)
+            and rdma <= tcp / REAL_SHARE
+        ):
+            self._see_unclear(seconds, is_heavy, rates.unclear)
+            return is_heavy or rates.unclear < math.inf
+        if not is_heavy and rates.shown < ACTIVE_RATE:
+            return False
+        past.unclear_seconds, self.is_in_doubt = 0, False
+        past.rdma_bytes += rdma
+        past.tcp_bytes += tcp
+        self._window.append(_Moment(seconds, tcp, rdma, is_heavy, is_by_ranks))
+        length = sum(moment.seconds for moment in self._window)
+        while len(self._window) > 2 and length - self._window[0].seconds >= WINDOW_SECONDS:
+            length -= self._window.popleft().seconds
+        self.verdict = self._by_shares(circumstances, SUSTAINED_SECONDS)
+        if rdma > tcp:
+            past.rdma_seconds += seconds
+        else:
+            past.tcp_seconds += seconds
         return True
 
-    def conclude(self, tcp_is_expected: bool) -> None:
-        tcp_bytes = sum(s.rank_tcp.bytes + s.other_tcp.bytes for s in self._window)
-        if self.verdict is Verdict.IDLE and tcp_bytes >= SHORT_JOB_BYTES:
-            self.verdict = self._weigh(tcp_is_expected)
+    def _see_unclear(self, seconds: float, is_heavy: bool, rate: float) -> None:
+        """Port bytes that may be storage's neither clear a job nor convict it."""
+        self._past.unclear_seconds += seconds
+        if self.verdict is Verdict.IDLE and self._past.unclear_seconds >= STARTING_SECONDS:
+            self.is_in_doubt |= is_heavy or rate == math.inf
+            if not self.is_in_doubt and not self._window:
+                self.verdict = Verdict.RDMA  # it has RDMA resources, and is not on TCP
 
-    def _rests_on_tcp(self) -> bool:
-        return self.verdict in (Verdict.TCP_FALLBACK, Verdict.TCP_BY_DESIGN) and bool(self._window)
-
-    def _shares(self) -> tuple[float, float]:
-        """Beside TCP: the share that is surely RDMA, and the share that may be."""
-        tcp = sum(s.rank_tcp.weight + s.other_tcp.weight for s in self._window)
-        proven = sum(s.proven if s.has_heavy_tcp else max(s.proven, s.credited) for s in self._window)
-        possible = proven + sum(s.unexplained for s in self._window if s.has_heavy_tcp)
-        return proven / max(proven + tcp, 1), possible / max(possible + tcp, 1)
-
-    def _weigh(self, tcp_is_expected: bool) -> Verdict:
-        proven, possible = self._shares()
-        if proven > 1 - REAL_SHARE:
+    def _by_shares(self, circumstances: Circumstances, patience: float) -> Verdict:
+        tcp, rdma = sum(moment.tcp for moment in self._window), sum(moment.rdma for moment in self._window)
+        is_cleared = self.verdict in (Verdict.RDMA, Verdict.IDLE)
+        if tcp < (REAL_SHARE if is_cleared else REAL_SHARE / UNDO) * (tcp + rdma):
             return Verdict.RDMA
-        if tcp_is_expected:
+        heavy = [moment for moment in self._window if moment.is_heavy]
+        heavy_seconds = sum(moment.seconds for moment in heavy)
+        if not heavy:
+            return Verdict.RDMA
+        if patience and (len(heavy) < 2 or heavy_seconds < patience):
+            return self.verdict
+        if circumstances.tcp_is_expected:
             return Verdict.TCP_BY_DESIGN
-        # Ranks that have moved far more over RDMA have not fallen back: this is a phase, such as a checkpoint.
-        if possible >= REAL_SHARE or self._all_tcp < REAL_SHARE * self._all_proven:
+        # Ranks that have mostly used RDMA have not fallen back: this is a phase, such as a checkpoint.
+        enough = REAL_SHARE * UNDO if self.verdict in ON_TCP else REAL_SHARE
+        if rdma >= enough * (tcp + rdma) or self._past.was_mostly_rdma:
             return Verdict.MIXED
-        by_ranks = sum(s.rank_tcp.is_heavy(s.seconds) for s in self._window)
-        is_fallback = 2 * by_ranks >= sum(s.has_heavy_tcp for s in self._window)
-        return Verdict.TCP_FALLBACK if is_fallback else Verdict.TCP_BY_DESIGN
+        if 2 * sum(moment.is_by_ranks for moment in heavy) < len(heavy):
+            return Verdict.TCP_BY_DESIGN
+        is_early = patience and circumstances.has_resources and heavy_seconds < STARTING_SECONDS
+        return self.verdict if is_early else Verdict.TCP_FALLBACK

@@ -25,8 +25,9 @@ class Bursts:
     def peak(self) -> float:
         return self._peaks[0][1] if self._peaks else 0.0
 
-    def add(self, now: float, seconds: float, advance: int, capacity: float | None) -> None:
-        self.rate = rate = advance / seconds
+    def add(self, now: float, seconds: float, doubt: float, advance: int, capacity: float | None) -> None:
+        """The advance took `seconds`, or up to `doubt` more: a counter is read at some moment of a slow read."""
+        self.rate = rate = advance / (seconds + doubt)
         peaks = self._peaks
         while peaks and peaks[-1][1] <= rate:
             peaks.pop()

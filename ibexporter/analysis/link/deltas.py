@@ -2,33 +2,45 @@
 
 from collections.abc import Mapping
 
-from ibexporter.model.counters import Counter
+from ibexporter.model.counters import Counter, ceiling
 
 WRAP = 1 << 32
 # A 32-bit counter that falls has wrapped if it need only have advanced this much, or a few times its last step.
 LIKELY_ADVANCE, LIKELY_SPEEDUP = 1 << 28, 4
-# No port moves a petabyte between two readings: firmware has answered with rubbish.
-IMPOSSIBLE_ADVANCE = 1 << 50
+# Bytes a second: four times the fastest link, since the rate that a port states can be too low.
+IMPOSSIBLE_RATE = 400e9
 
 
 class Advance:
-    """How far a traffic counter has moved. A failed read loses nothing: the next one makes up for it."""
+    """How far a traffic counter has moved. A failed read loses nothing: the next one makes up for it.
 
-    __slots__ = ("_last",)
+    A value that cannot follow from the last one is a glitch, unless the next follows from it in turn.
+    """
+
+    __slots__ = ("_odd", "time", "value")
 
     def __init__(self) -> None:
-        self._last: int | None = None
+        self.value: int | None = None  # the last that can be believed
+        self.time = 0.0
+        self._odd: int | None = None
 
-    def to(self, value: int | None) -> int | None:
+    def to(self, value: int | None, now: float) -> int | None:
         if value is None:
             return None
-        last, self._last = self._last, value
+        last, odd = self.value, self._odd
+        most = IMPOSSIBLE_RATE * max(now - self.time, 1)
         if last is None:
+            advance = None
+        elif 0 <= value - last <= most:
+            advance = value - last
+        elif odd is not None and 0 < value - odd <= most:
+            # After a reset the counter holds what has moved since.
+            advance = value if odd < last // 2 and value <= most else value - odd
+        else:
+            self._odd = value
             return None
-        if value >= last:
-            return value - last if value - last < IMPOSSIBLE_ADVANCE else None
-        # After a reset the counter holds what has moved since. A small step back is a glitch, not a reset.
-        return value if value < last // 2 else None
+        self.value, self.time, self._odd = value, now, None
+        return advance
 
 
 class SlowCounters:
@@ -38,14 +50,22 @@ class SlowCounters:
         self.raw: Mapping[Counter, int] = {}
         self.values: dict[Counter, float] = {}
         self.saturated: tuple[str, ...] = ()
+        self._believed: Mapping[Counter, int] = {}
         self._last: dict[Counter, int] = {}
         self._steps: dict[Counter, int] = {}
         self._carried: dict[Counter, int] = {}
         self._stuck: set[Counter] = set()
+        self._doubted: set[Counter] = set()
 
     def update(self, raw: Mapping[Counter, int]) -> dict[Counter, float]:
         """Takes new readings, and returns how far each counter that moved has advanced."""
-        last, earlier = self._last, self.raw
+        last, earlier = self._last, self._believed
+        self.raw = raw
+        # One wrong reading of a wide counter would look like a reset and a huge advance, so it must be seen twice.
+        self._doubted = {
+            c for c, value in raw.items() if c.quantity.is_traffic and _is_odd(c, value, last)
+        } - self._doubted
+        raw = {**raw, **{counter: last[counter] for counter in self._doubted}} if self._doubted else raw
         changed = {counter: value for counter, value in raw.items() if earlier.get(counter) != value}
         fallen = [c for c, value in changed.items() if value < last.get(c, 0) and not c.quantity.is_gauge]
         # Tools clear many counters at once, so one sure reset marks the other falls as resets too.
@@ -72,10 +92,15 @@ class SlowCounters:
                 self._stuck.add(counter)
                 if counter.quantity.is_traffic:
                     del values[counter]
-        self.raw, self.values = raw, values
+        self._believed, self.values = raw, values
         self.saturated = tuple(sorted(counter.name for counter in self._stuck))
         return advances
 
     def _may_have_wrapped(self, counter: Counter, value: int) -> bool:
         advance = value + WRAP - self._last[counter]
         return counter.wraps and 0 < advance <= max(LIKELY_ADVANCE, LIKELY_SPEEDUP * self._steps[counter])
+
+
+def _is_odd(counter: Counter, value: int, last: Mapping[Counter, int]) -> bool:
+    is_wide = not counter.wraps and not counter.ceiling
+    return is_wide and counter in last and (value < last[counter] or value == ceiling(64))

@@ -4,16 +4,17 @@ from collections.abc import Collection, Iterator
 
 from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.analysis.link.health import fastest_by_model
-from ibexporter.analysis.link.history import Movement, PortTracker
+from ibexporter.analysis.link.history import PortHistory, Sweep
+from ibexporter.analysis.link.traffic import Interval
 from ibexporter.model.hardware import Device, DeviceReading, PortId
-from ibexporter.model.snapshot import CounterValues, PortState, PortTraffic
+from ibexporter.model.snapshot import CounterValues, PortState
 
 MOST_LOST_DEVICES = 64
 
 
 class DeviceTable:
     def __init__(self) -> None:
-        self.ports: dict[PortId, PortTracker] = {}
+        self.ports: dict[PortId, PortHistory] = {}
         self.has_had_adapter = False
         self._readings: dict[str, DeviceReading] = {}
         self._counters: dict[str, SlowCounters] = {}
@@ -38,8 +39,8 @@ class DeviceTable:
             if not device.is_virtual_function and len(self._lost) < MOST_LOST_DEVICES:
                 self._lost[name] = device
 
-    def update(self, reading: DeviceReading) -> Iterator[tuple[PortTracker, float, Movement]]:
-        """Each of the device's ports, the seconds since its last reading, and what moved in them."""
+    def update(self, reading: DeviceReading) -> Iterator[tuple[PortHistory, Interval, Sweep | None]]:
+        """Each of the device's ports, and what has happened on it since its last reading."""
         device = reading.device
         earlier = self._readings.get(device.name)
         self._readings[device.name] = reading
@@ -55,9 +56,9 @@ class DeviceTable:
                 counters.update(reading.counters)
         for port_reading in reading.ports:
             port = self.ports.get(port_reading.id) or self.ports.setdefault(
-                port_reading.id, PortTracker(reading, port_reading)
+                port_reading.id, PortHistory(reading, port_reading)
             )
-            yield port, reading.time - earlier.time if earlier else 0, port.update(reading, port_reading)
+            yield port, *port.update(reading, port_reading)
 
     def port_states(self, now: float) -> tuple[PortState, ...]:
         """The same object for as long as nothing in it changes."""
@@ -68,13 +69,10 @@ class DeviceTable:
             self._states = states
         return self._states
 
-    def netdevs(self) -> set[str]:
-        return {netdev for port in self.ports.values() for netdev in port.reading.info.netdevs}
-
-    # A device that no longer answers would look idle and healthy, so its counters are left out.
-
-    def traffic(self, stale: Collection[str]) -> tuple[PortTraffic, ...]:
-        return tuple(port.traffic() for port in self.ports.values() if port.id.device not in stale)
+    def netdevs(self) -> dict[str, float]:
+        """The ports' interfaces, each with its link's rate."""
+        readings = [port.reading for port in self.ports.values()]
+        return {netdev: port.link.rate or 0 for port in readings for netdev in port.info.netdevs}
 
     def counters(self, stale: Collection[str]) -> tuple[CounterValues, ...]:
         of_devices = (CounterValues(PortId(name, ""), slow.values) for name, slow in self._counters.items())

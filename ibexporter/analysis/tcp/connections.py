@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ibexporter.analysis.job.profile import Role
-from ibexporter.analysis.job.verdict import Tcp
+from ibexporter.analysis.tcp.exchange import Exchange
 from ibexporter.analysis.tcp.peers import Peers, Surroundings
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.records import RX, TX
@@ -17,8 +17,6 @@ from ibexporter.model.records import RX, TX
 REMEMBER_SECONDS = 30
 # How long a socket that only its cgroup names may wait for its process to be read.
 ROLE_PATIENCE = 8
-# Latency-bound traffic is many segments on few connections. Heartbeats are the opposite.
-BUSY_SEGMENTS_PER_SECOND = 50
 MOST_INTERFACES = 16
 
 
@@ -30,8 +28,8 @@ class TcpAccount:
         self.peers = Peers()
         self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
         self.kinds: dict[str, str] = {}  # of each interface
-        # Bytes and busy segments to the job's other nodes, since the verdict last looked.
-        self.recent = {Role.RANK: [0, 0], Role.OTHER: [0, 0]}
+        # To the job's other nodes, since the verdict last looked.
+        self.recent = {Role.RANK: Exchange(), Role.OTHER: Exchange()}
 
     def total(self, peer: str, interface: str, kind: str) -> list[int]:
         """The bytes sent and received, to add to."""
@@ -40,9 +38,8 @@ class TcpAccount:
         self.kinds[interface] = kind
         return self.totals.setdefault((peer, interface), [0, 0])
 
-    def take_recent(self, role: Role) -> Tcp:
-        taken = Tcp(*self.recent[role])
-        self.recent[role][:] = 0, 0
+    def take_recent(self, role: Role) -> Exchange:
+        taken, self.recent[role] = self.recent[role], Exchange()
         return taken
 
 
@@ -52,7 +49,7 @@ Lookup = Callable[[Socket], tuple[TcpAccount | None, Role | None]]
 
 class _Route(NamedTuple):
     total: list[int]
-    recent: list[int] | None  # if the verdict counts it
+    role: Role | None  # if the verdict counts it
 
 
 @dataclass(slots=True)
@@ -109,7 +106,7 @@ class TcpLedger:
             if has_moved and connection.account:
                 route = connection.route or _route(connection, connection.account, now, around)
                 if route:
-                    _count(connection, route, seconds)
+                    _count(connection, connection.account, route, seconds)
 
     @staticmethod
     def _find_owner(connection: _Connection, lookup: Lookup) -> bool:
@@ -130,21 +127,23 @@ def _route(connection: _Connection, account: TcpAccount, now: float, around: Sur
     socket, age = connection.socket, now - connection.first_seen
     if socket.sent + socket.received <= max(2, connection.sent + connection.received):
         return None  # nothing new, or only SYN and FIN, which count as a byte each
-    is_peer = account.peers.includes(socket, age, around)
+    is_peer = account.peers.includes(
+        socket, age, socket.sent + socket.received - connection.sent - connection.received, around
+    )
     if is_peer is None or (is_peer and not connection.role and age < ROLE_PATIENCE):
         return None
     is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
     route = _Route(
         account.total("job" if is_peer else "external", *around.interface_of(socket)),
-        account.recent[connection.role or Role.OTHER] if is_judged else None,
+        (connection.role or Role.OTHER) if is_judged else None,
     )
     # Anything less may yet turn out to be this.
-    if is_peer and connection.role is Role.RANK:
+    if account.peers.addresses.get(socket.remote) and connection.role is Role.RANK:
         connection.route = route
     return route
 
 
-def _count(connection: _Connection, route: _Route, seconds: float) -> None:
+def _count(connection: _Connection, account: TcpAccount, route: _Route, seconds: float) -> None:
     socket = connection.socket
     sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
     segments = (socket.segments - connection.segments) % (1 << 32)
@@ -153,10 +152,8 @@ def _count(connection: _Connection, route: _Route, seconds: float) -> None:
     connection.segments = socket.segments
     route.total[TX] += sent
     route.total[RX] += received
-    if route.recent:
-        route.recent[0] += sent + received
-        if segments >= BUSY_SEGMENTS_PER_SECOND * seconds:
-            route.recent[1] += segments
+    if route.role:
+        account.recent[route.role].count(sent + received, segments, seconds)
 
 
 def _with_final_counts(last: Socket, final: Socket) -> Socket:

@@ -17,7 +17,9 @@ SERVICE_PORTS = frozenset({
 # A download sends requests back, but never a twentieth as many bytes.
 TWO_WAY_BYTES, TWO_WAY_RATIO = 4096, 20
 # How long a socket's bytes may wait for a name, or for the answer that would make it two-way.
-NAME_PATIENCE, ANSWER_PATIENCE = 10, 3
+NAME_PATIENCE, ANSWER_PATIENCE = 5, 3
+# Two-way traffic that keeps up this part of the link's rate for this long is no client's conversation.
+BULK_SHARE, BULK_SECONDS = 0.002, 2
 MOST_PEERS = 50_000
 
 
@@ -50,10 +52,11 @@ class Site:
 class Surroundings(Record, frozen=True):
     """What is known of the network at one reading."""
 
+    time: float
     site: Site
     names: Mapping[bytes, str]
     addresses: Mapping[bytes, Address]
-    fabric_interfaces: Collection[str]
+    fabric_interfaces: Mapping[str, float]  # with their links' rates
     listening_ports: Collection[int]
     lookups: dict[bytes, int]  # filled in with the addresses that need a name, and their bytes
 
@@ -69,6 +72,12 @@ class Surroundings(Record, frozen=True):
             return local.interface, "ipoib"
         return local.interface, "roce" if local.interface in self.fabric_interfaces else "ethernet"
 
+    def name_of(self, address: bytes, amount: int) -> str | None:
+        """None until it has been looked up. The addresses that carry most bytes go first."""
+        if address not in self.names:
+            self.lookups[address] = self.lookups.get(address, 0) + amount
+        return self.names.get(address)
+
     def is_service(self, socket: Socket) -> bool:
         return self.site.is_service(socket.local_port if self.accepted(socket) else socket.remote_port)
 
@@ -77,48 +86,82 @@ class Peers:
     """One job's."""
 
     def __init__(self) -> None:
-        self.addresses: dict[bytes, None] = {}
-        self.single_node = False
+        self.addresses: dict[bytes, bool] = {}  # with whether a name could no longer rule it out
+        self.spans_nodes: bool | None = None  # as the job says
         self._hosts = HostList(())
         self._strangers: set[bytes] = set()
+        self._ways: dict[
+            bytes, set[bool]
+        ] = {}  # whether it was accepted from each address, or connected to it
+        self._bulk = self._bulk_at = 0.0
 
     def set_hosts(self, hosts: HostList) -> None:
         self._hosts = hosts
         self._strangers = set()
 
-    def includes(self, socket: Socket, age: float, around: Surroundings) -> bool | None:
-        """Whether the socket leads to a node of the job. None if it is too early to say."""
-        remote = socket.remote
-        if remote in self.addresses:
+    def includes(self, socket: Socket, age: float, fresh: int, around: Surroundings) -> bool | None:
+        """Whether the socket, with `fresh` bytes uncounted, leads to a node of the job. None if too early to say."""
+        remote, is_service = socket.remote, around.is_service(socket)
+        if self.addresses.get(remote):
             return True
-        on_fabric = False
-        if not around.is_service(socket):
-            if around.site.in_subnets(remote):
-                return self._add(remote)
-            if not self.single_node:
-                on_fabric = _on_fabric_subnet(socket, around)
-                if around.accepted(socket) or (on_fabric and _is_two_way(socket)):
-                    return self._add(remote)
-        if self._hosts and not self.single_node and remote not in self._strangers:
-            if remote not in around.names:
-                around.lookups[remote] = around.lookups.get(remote, 0) + socket.sent + socket.received
-                return None if age < NAME_PATIENCE else False
-            if any(name in self._hosts for name in around.site.node_names(around.names[remote])):
-                return self._add(remote)
-            if around.names[remote] and len(self._strangers) < MOST_PEERS:
-                self._strangers.add(remote)
-        return None if on_fabric and age < ANSWER_PATIENCE else False
+        if not is_service and around.site.in_subnets(remote):
+            return self._add(remote, is_final=True)
+        if remote in self._strangers:
+            return False
+        is_named = True
+        if self._hosts and self.spans_nodes is not False:
+            name, own_name = (around.name_of(address, fresh) for address in (remote, socket.local))
+            if name and self._lists(name, around):
+                return self._add(remote, is_final=True)
+            is_named = name is not None and own_name is not None
+            if not is_named and age < NAME_PATIENCE:
+                return None
+            # A list says nothing of a network on which this very node has a name that is not in it.
+            if name and not (own_name and not self._lists(own_name, around)):
+                self.addresses.pop(remote, None)
+                if len(self._strangers) < MOST_PEERS:
+                    self._strangers.add(remote)
+                return False
+        if is_service:
+            return remote in self.addresses
+        behaves = remote in self.addresses or self._behaves_as_peer(socket, age, fresh, around)
+        return self._add(remote, is_final=is_named) if behaves else behaves
 
-    def _add(self, address: bytes) -> bool:
+    def _lists(self, name: str, around: Surroundings) -> bool:
+        return any(node in self._hosts for node in around.site.node_names(name))
+
+    def _behaves_as_peer(self, socket: Socket, age: float, fresh: int, around: Surroundings) -> bool | None:
+        """Servers have clients, so accepting a connection is not enough."""
+        accepted, local = around.accepted(socket), around.addresses.get(socket.local)
+        ways = self._ways.setdefault(socket.remote, set()) if len(self._ways) < MOST_PEERS else set()
+        ways.add(accepted)
+        is_mutual = len(ways) == 2
+        if is_mutual and self.spans_nodes is not False:
+            return True
+        on_fabric = around.interface_of(socket)[1] != "ethernet"
+        if not local or ipaddress.ip_address(socket.remote) not in local.subnet:
+            return False
+        is_likely = (
+            (on_fabric or accepted)
+            if self.spans_nodes
+            else on_fabric and not accepted and self.spans_nodes is None
+        )
+        if not is_mutual and not _is_two_way(socket):
+            return None if is_likely and age < ANSWER_PATIENCE else False
+        link_rate = around.fabric_interfaces.get(local.interface) if on_fabric else None
+        return is_likely or bool(link_rate and self._is_bulk(around.time, fresh, link_rate))
+
+    def _is_bulk(self, now: float, fresh: int, link_rate: float) -> bool:
+        """Over all of the job's connections that ask."""
+        rate = BULK_SHARE * link_rate
+        seconds, self._bulk_at = min(now - self._bulk_at, BULK_SECONDS + 1), now
+        self._bulk = max(0, self._bulk - rate * seconds) + fresh
+        return self._bulk > rate * (seconds + BULK_SECONDS)
+
+    def _add(self, address: bytes, is_final: bool) -> bool:
         if len(self.addresses) < MOST_PEERS:
-            self.addresses[address] = None
+            self.addresses[address] = is_final
         return True
-
-
-def _on_fabric_subnet(socket: Socket, around: Surroundings) -> bool:
-    if around.interface_of(socket)[1] == "ethernet":
-        return False
-    return ipaddress.ip_address(socket.remote) in around.addresses[socket.local].subnet
 
 
 def _is_two_way(socket: Socket) -> bool:

@@ -1,0 +1,113 @@
+"""Ties each port's bytes to jobs."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.job.profile import can_hide
+from ibexporter.analysis.job.tracker import JobTracker
+from ibexporter.analysis.link.history import PortHistory, Sweep
+from ibexporter.analysis.link.inventory import DeviceTable
+from ibexporter.analysis.rdma.ledger import Outcome, PortLedger
+from ibexporter.analysis.rdma.owners import Owners, Population, find_owners
+from ibexporter.model.hardware import Device, DeviceReading, PortId
+from ibexporter.model.observation import Observation
+from ibexporter.model.snapshot import PortTraffic
+from ibexporter.model.usage import Usage, Watch
+from ibexporter.model.workload import Runtime
+
+
+class Attribution:
+    def __init__(self) -> None:
+        self._ledgers: dict[PortId, PortLedger] = {}
+        self._population = Population()
+        self._outsiders: Mapping[int, Runtime] = {}
+        # For each device: what its owners were last found from, and they.
+        self._owners: dict[str, tuple[tuple[Device, Usage | None, Population, bool, bool], Owners]] = {}
+
+    def follow(self, jobs: Collection[JobTracker]) -> None:
+        # A process that is ending leaves its job's cgroup before it lets go of its device.
+        users = {pid for (_, usage, *_), _ in self._owners.values() if usage for pid in usage.users}
+        running = {job.reading.id for job in jobs}
+        job_of = {pid: job for pid, job in self._population.job_of.items() if pid in users and job in running}
+        job_of |= {pid: job.reading.id for job in jobs for pid in job.reading.pids}
+        self._population = replace(self._population, job_of=job_of)
+
+    def update(
+        self,
+        observation: Observation,
+        devices: DeviceTable,
+        jobs: Mapping[str, JobTracker],
+        for_credit: Callable[[str], JobTracker | None],
+    ) -> None:
+        """`for_credit` also finds jobs that have ended."""
+        if (claimants := {job_id: job.claim() for job_id, job in jobs.items()}) != self._population.jobs:
+            self._population = replace(self._population, jobs=claimants)
+        if observation.outsiders is not self._outsiders:
+            self._outsiders = observation.outsiders
+            plain = frozenset(pid for pid, runtime in observation.outsiders.items() if not can_hide(runtime))
+            self._population = replace(self._population, plain_outsiders=plain)
+        for device in observation.devices:
+            owners = self._owners_of(device)
+            for port, interval, sweep in devices.update(device):
+                ledger = self._ledgers.get(port.id) or self._ledgers.setdefault(port.id, PortLedger())
+                outcome = ledger.update(interval, owners, port)
+                _tell(jobs, port.id, owners, outcome, sweep)
+                for account, amount in outcome.credits:
+                    if job := for_credit(account.name):
+                        job.totals.credit(port.id, account.kind, amount)
+                for job_id, testimony in outcome.testimony.items():
+                    if job := for_credit(job_id):
+                        job.judge.hear(testimony)
+                if sweep and sweep.lanes and (user := ledger.lane_user.take()) and (job := for_credit(user)):
+                    job.totals.credit_lanes(port.id, sweep.lanes)
+        if len(self._ledgers) != len(devices.ports):
+            self._ledgers = {port_id: self._ledgers[port_id] for port_id in devices.ports}
+            self._owners = {
+                name: found for name, found in self._owners.items() if name in observation.present
+            }
+
+    def traffic(self, port: PortHistory) -> PortTraffic:
+        ledger = self._ledgers[port.id]
+        return port.traffic(ledger.unattributed, ledger.pending)
+
+    def watches(self) -> dict[str, Watch]:
+        watches: dict[str, Watch] = {}
+        for port, ledger in self._ledgers.items():
+            if ledger.watch:
+                other = watches.get(port.device)
+                watches[port.device] = other | ledger.watch if other else ledger.watch
+        return watches
+
+    def outsiders(self) -> frozenset[int]:
+        """The processes outside any job for which it matters whether they can hide."""
+        return frozenset(
+            pid
+            for (device, usage, *_), owners in self._owners.values()
+            if usage and device.allows_hiding and owners.holders
+            for pid in usage.users
+            if pid and pid not in self._population.job_of
+        )
+
+    def _owners_of(self, reading: DeviceReading) -> Owners:
+        device = reading.device
+        can_measure = reading.can_query and device.numbers_packets is not False
+        counts_bytes = all(port.bytes != (None, None) or not port.link.active for port in reading.ports)
+        basis = (device, reading.usage, self._population, can_measure, counts_bytes)
+        if device.name not in self._owners or self._owners[device.name][0] != basis:
+            self._owners[device.name] = basis, find_owners(*basis)
+        return self._owners[device.name][1]
+
+
+def _tell(
+    jobs: Mapping[str, JobTracker], port: PortId, owners: Owners, outcome: Outcome, sweep: Sweep | None
+) -> None:
+    for job_id, job in jobs.items():
+        if (job_id in owners.holders) != (port in job.ports):
+            job.ports ^= {port}
+        if job_id in owners.measured or job_id in owners.unmeasured:
+            job.undecided[port] = outcome.undecided
+            if sweep:
+                job.totals.count_errors(port, sweep.errors)
+        elif port in job.undecided and not outcome.undecided:
+            del job.undecided[port]

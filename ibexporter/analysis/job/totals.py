@@ -1,0 +1,61 @@
+"""What a job has moved on each port, and how fast."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.rdma.payouts import PACKETS, POSSIBLE
+from ibexporter.analysis.tcp.connections import TcpAccount
+from ibexporter.model.hardware import PortId
+from ibexporter.model.records import RX, TX, Pair, add
+from ibexporter.model.snapshot import JobView, LaneBytes, Rates, RdmaBytes, TcpBytes
+
+RATE_SECONDS = 2.5
+
+
+class Totals:
+    def __init__(self, now: float) -> None:
+        self._rdma: dict[tuple[PortId, str], Pair] = {}  # by the kind of account
+        self._lanes: dict[tuple[PortId, str], Pair] = {}
+        self._link_errors: dict[tuple[PortId, str], int] = {}
+        self._rated_at = now
+        self._at_rating: dict[object, Pair] = {}
+        self._rates: dict[object, Rates] = {}
+
+    def credit(self, port: PortId, kind: str, amount: Pair) -> None:
+        self._rdma[port, kind] = add(self._rdma.get((port, kind), (0, 0)), amount)
+
+    def credit_lanes(self, port: PortId, lanes: Mapping[str, Pair]) -> None:
+        for lane, amount in lanes.items():
+            self._lanes[port, lane] = add(self._lanes.get((port, lane), (0, 0)), amount)
+
+    def count_errors(self, port: PortId, errors: Mapping[str, int]) -> None:
+        for name, number in errors.items():
+            self._link_errors[port, name] = self._link_errors.get((port, name), 0) + number
+
+    def fill(self, view: JobView, account: TcpAccount, now: float) -> JobView:
+        tcp = {key: (total[TX], total[RX]) for key, total in account.totals.items()}
+        if now - self._rated_at >= RATE_SECONDS:
+            self._update_rates(now, dict([*self._rdma.items(), *tcp.items()]))
+        rows = [RdmaBytes(*key, amount, self._rates.get(key, (0, 0))) for key, amount in self._rdma.items()]
+        return replace(
+            view,
+            rdma=tuple(row for row in rows if row.attribution not in (POSSIBLE, PACKETS)),
+            possible=tuple(row for row in rows if row.attribution == POSSIBLE),
+            packets=tuple((row.port, row.bytes) for row in rows if row.attribution == PACKETS),
+            lanes=tuple(LaneBytes(*key, amount) for key, amount in self._lanes.items()),
+            tcp=tuple(
+                TcpBytes(*key, account.kinds[key[1]], amount, self._rates.get(key, (0, 0)))
+                for key, amount in tcp.items()
+            ),
+            link_errors=tuple((*key, number) for key, number in self._link_errors.items()),
+        )
+
+    def _update_rates(self, now: float, totals: dict[object, Pair]) -> None:
+        seconds, before = now - self._rated_at, self._at_rating
+        self._rates = {
+            key: ((amount[TX] - earlier[TX]) / seconds, (amount[RX] - earlier[RX]) / seconds)
+            for key, amount in totals.items()
+            for earlier in [before.get(key, (0, 0))]
+        }
+        self._rated_at, self._at_rating = now, totals

@@ -1,0 +1,49 @@
+"""Ties the sockets of each network namespace to jobs."""
+
+from collections.abc import Collection
+
+from ibexporter import config
+from ibexporter.analysis.job.profile import Role
+from ibexporter.analysis.job.tracker import JobTracker
+from ibexporter.analysis.link.inventory import DeviceTable
+from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
+from ibexporter.analysis.tcp.peers import Site, Surroundings
+from ibexporter.model.networking import Socket
+from ibexporter.model.observation import Observation
+
+
+class Networks:
+    def __init__(self, peers: config.Peers) -> None:
+        self._site = Site(peers)
+        self._ledgers: dict[int, TcpLedger] = {}
+        self._by_inode: dict[int, tuple[TcpAccount, Role]] = {}
+        self._by_cgroup: dict[int, TcpAccount] = {}
+        self.lookups: tuple[bytes, ...] = ()
+
+    def follow(self, jobs: Collection[JobTracker]) -> None:
+        self._by_inode = {i: (job.tcp, role) for job in jobs for i, role in job.profile.sockets.items()}
+        self._by_cgroup = {cgroup: job.tcp for job in jobs for cgroup in job.reading.cgroup_ids}
+
+    def update(self, observation: Observation, devices: DeviceTable, jobs: Collection[JobTracker]) -> None:
+        # A namespace that cannot be read for a while keeps its ledger, or its sockets would be counted again.
+        used = {network for job in jobs for network in (observation.own_network, *job.profile.networks)}
+        self._ledgers = {n: self._ledgers.get(n) or TcpLedger() for n in used.union(observation.networks)}
+        readings = {network: reading for network, reading in observation.networks.items() if reading}
+        lookups: dict[bytes, int] = {}
+        fabric = devices.netdevs() if readings else {}
+        for network, reading in readings.items():
+            around = Surroundings(
+                reading.time,
+                self._site,
+                observation.names,
+                reading.addresses,
+                fabric,
+                reading.listening_ports,
+                lookups,
+            )
+            self._ledgers[network].update(reading, self._owner_of, around)
+        if readings or not jobs:
+            self.lookups = tuple(sorted(lookups, key=lookups.__getitem__, reverse=True))
+
+    def _owner_of(self, socket: Socket) -> tuple[TcpAccount | None, Role | None]:
+        return self._by_inode.get(socket.inode) or (self._by_cgroup.get(socket.cgroup), None)

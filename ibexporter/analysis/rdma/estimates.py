@@ -1,0 +1,69 @@
+"""Picks each owner's bytes from within its bounds, erring low."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ibexporter.analysis.rdma.bounds import Evidence, Flows, Packet, bounds
+from ibexporter.analysis.rdma.directions import likely_flows
+from ibexporter.analysis.rdma.rhythms import Rhythms
+from ibexporter.model.records import RX, TX, Pair
+from ibexporter.model.usage import Owner
+
+# Owners are taken to have packets of one mean size, as long as being wrong cannot give one a tenth too much.
+BENEFIT_OF_DOUBT = 1.09
+NEXT_TO_NONE = 0.01
+
+
+class Share(NamedTuple):
+    bytes: Pair
+    packets: Pair  # zero where they are not known
+
+
+def shares(
+    evidence: Evidence, writers: frozenset[Owner], packet: Packet, rhythms: Rhythms
+) -> dict[Owner, Share]:
+    """They add up to the port's bytes at most."""
+    movers = evidence.movers
+    if len(movers) < 2:
+        return dict.fromkeys(movers, Share(evidence.bytes, evidence.packets or (0, 0)))
+    accounts = likely_flows(evidence, writers, packet)
+    ranges = [bounds(evidence, flows, packet) for flows in accounts]
+    amounts, packets = [], []
+    for d in (TX, RX):
+        paid: dict[Owner, float] = {owner: min(each[owner].least[d] for each in ranges) for owner in movers}
+        if not evidence.unmeasured:
+            fitted = rhythms.estimate(evidence, packet, d)
+            for owner, floor in paid.items():
+                guess = min(
+                    BENEFIT_OF_DOUBT * floor, *(_by_packets(evidence, flows, owner, d) for flows in accounts)
+                )
+                if fit := fitted.get(owner):
+                    guess = max(min(guess, fit.bytes), fit.bytes - fit.error)
+                paid[owner] = max(floor, min(guess, max(each[owner].most[d] for each in ranges)))
+        amounts.append(within(evidence.bytes[d], paid))
+        packets.append({owner: _packets(evidence, accounts, owner, d) for owner in movers})
+    return {o: Share((amounts[TX][o], amounts[RX][o]), (packets[TX][o], packets[RX][o])) for o in movers}
+
+
+def within(limit: int, amounts: Mapping[Owner, float]) -> dict[Owner, int]:
+    """Scaled down if they add up to more."""
+    total = max(sum(map(int, amounts.values())), limit, 1)
+    return {owner: int(amount) * limit // total for owner, amount in amounts.items()}
+
+
+def _by_packets(evidence: Evidence, flows: Flows, owner: Owner, direction: int) -> float:
+    weights = {other: flow.most[direction] for other, flow in flows.items()}
+    return evidence.bytes[direction] * weights[owner] / max(sum(weights.values()), 1)
+
+
+def _packets(evidence: Evidence, accounts: Sequence[Flows], owner: Owner, direction: int) -> int:
+    """The port's packets if the others' are next to none, or else its data packets if their direction is known."""
+    counted = evidence.packets[direction] if evidence.packets else 0
+    others = sum(sum(queues) for other, queues in evidence.numbered.items() if other != owner)
+    if evidence.unmeasured <= {owner} and others <= NEXT_TO_NONE * counted:
+        return counted - others
+    if owner in evidence.unmeasured:
+        return 0
+    least = min(flows[owner].least[direction] for flows in accounts)
+    most = max(flows[owner].most[direction] for flows in accounts)
+    return least if least * BENEFIT_OF_DOUBT >= most else 0

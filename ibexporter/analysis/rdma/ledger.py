@@ -1,0 +1,199 @@
+"""Gives each byte of a port to exactly one job, or to one reason why it is no job's."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.link.history import PortHistory
+from ibexporter.analysis.link.traffic import Interval
+from ibexporter.analysis.rdma.backlog import Backlog
+from ibexporter.analysis.rdma.bounds import Evidence, Packet
+from ibexporter.analysis.rdma.owners import NOBODY, Owners
+from ibexporter.analysis.rdma.payouts import (
+    ESTIMATED,
+    EXCLUSIVE,
+    PACKETS,
+    UNATTRIBUTED,
+    Account,
+    Payouts,
+)
+from ibexporter.analysis.rdma.sequences import IN_FLIGHT
+from ibexporter.analysis.rdma.settlement import Settlement
+from ibexporter.analysis.rdma.testimony import Testimony, testify
+from ibexporter.model.records import RX, TX, Pair, add
+from ibexporter.model.usage import LONGEST_WAIT, Outsider, Watch
+
+IPOIB = "ipoib"
+# With nothing moved for this long there is nothing to wait for, and no rate to keep smooth.
+QUIET_SECONDS = 5
+# So long after an owner has gone, everything is paid, so that its totals are final.
+FINAL_SECONDS = 1.5
+# If owners changed during a longer gap between two counts, nothing says whose its bytes are.
+GAP_SECONDS = 10
+# A port is a job's own, for what is counted seldom, if the job had this part of its bytes.
+OWN_LANES, OWN_PACKETS = 0.9, 0.99
+
+
+@dataclass
+class Outcome:
+    credits: list[tuple[Account, Pair]] = field(default_factory=list)  # to jobs
+    testimony: dict[str, Testimony] = field(default_factory=dict)
+    # Bytes on which testimony is still to come.
+    undecided: int = 0
+
+
+class SoleUser:
+    """The job that has had a port to itself since this was last asked."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._job: str | None = None  # "" once there have been several
+        self._own = self._total = 0
+
+    def add(self, total: int, credits: Iterable[tuple[Account, Pair]]) -> None:
+        self._total += total
+        for account, amount in credits:
+            if account.kind in (EXCLUSIVE, ESTIMATED):
+                self._job = account.name if self._job in (None, account.name) else ""
+                self._own += sum(amount)
+
+    def take(self) -> str | None:
+        job = self._job if self._share * self._total <= self._own <= self._total / self._share else None
+        self._job, self._own, self._total = None, 0, 0
+        return job
+
+
+class PortLedger:
+    def __init__(self) -> None:
+        self.unattributed: Mapping[str, Pair] = {Outsider.NO_JOB.value: (0, 0)}
+        self.watch = Watch()
+        self.lane_user, self._packet_user = SoleUser(OWN_LANES), SoleUser(OWN_PACKETS)
+        self._backlog = Backlog()
+        self._settlement = Settlement()
+        self._payouts = Payouts()
+        self._owners = NOBODY
+        self._changed_at = self._moved_at = -math.inf
+        self._final_at = math.inf
+        self._has_numbered = False
+
+    @property
+    def pending(self) -> Pair:
+        if not self.is_waiting:
+            return 0, 0
+        unsettled = self._settlement.evidence.bytes if self._settlement.evidence else (0, 0)
+        return add(add(self._backlog.bytes, unsettled), self._payouts.bytes)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._backlog or self._settlement.evidence or self._payouts)
+
+    def update(self, interval: Interval, owners: Owners, port: PortHistory) -> Outcome:
+        outcome, moved = Outcome(), interval.bytes or (0, 0)
+        self._leave(IPOIB, interval.ipoib)
+        earlier, self._owners = self._owners, owners
+        if owners is not earlier and owners.everyone != earlier.everyone:
+            self._changed_at = interval.end
+            if not earlier.everyone <= owners.everyone:
+                self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
+        if any(moved):
+            self._moved_at = interval.end
+        if owners is earlier is NOBODY and not self.is_waiting:
+            self._leave(Outsider.NO_JOB.value, moved)
+            self._packet_user.add(sum(moved), ())
+            self.lane_user.add(sum(moved), ())
+            return outcome
+
+        packet = Packet.on(port.reading.info)
+        # An owner that has just gone may have moved some of these bytes.
+        either = owners if owners is earlier else _either(earlier, owners)
+        fresh = self._evidence(interval, either)
+        if (
+            interval.queries and interval.queries.is_listing
+        ):  # it also has the owners that are yet to be watched
+            interval = replace(
+                interval, queries=replace(interval.queries, watch=interval.queries.watch | owners.watch)
+            )
+        suspects = either.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
+        complete = self._backlog.add(interval, fresh, suspects, packet, port.reading.link.rate or 0)
+        if not port.device.numbers_packets and complete:
+            self._has_numbered |= any(any(queues) for e in complete for queues in e.numbered.values())
+            if not self._has_numbered:  # numbers that have never moved prove nothing by standing still
+                either = replace(either, hidden=either.everyone)
+                complete = [
+                    replace(e, unmeasured=frozenset(e.numbered) | e.unmeasured - {Outsider.UNKNOWN})
+                    for e in complete
+                ]
+
+        settled = [done for evidence in complete for done in self._settlement.add(evidence, either, packet)]
+        for _, alike in groupby(complete, lambda evidence: evidence.unmeasured):
+            for job, testimony in testify(
+                reduce(Evidence.then, alike), either, packet, interval.bytes is not None
+            ):
+                outcome.testimony[job] = outcome.testimony.get(job, Testimony()) + testimony
+        is_over = interval.end - self._moved_at >= QUIET_SECONDS or interval.end >= self._final_at
+        settled += self._settlement.close(packet, at_once=is_over and not self._backlog)
+        if not self._backlog and interval.end >= self._final_at:
+            self._final_at = math.inf
+        for evidence, amounts in settled:
+            self._payouts.add(amounts, by=interval.start + min(evidence.end - evidence.start, LONGEST_WAIT))
+        self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
+
+        outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
+        self.watch = self._next_watch(owners.watch, has_changed=self._changed_at == interval.end)
+        return outcome
+
+    def _evidence(self, interval: Interval, owners: Owners) -> Evidence:
+        unmeasured, measured = owners.unmeasured, owners.measured
+        if interval.end - interval.counted_from > GAP_SECONDS and self._changed_at > interval.counted_from:
+            unmeasured, measured = frozenset([Outsider.UNREADABLE]), frozenset()
+        elif interval.counted_from < interval.start:  # the bytes are of a longer time than the numbers
+            unmeasured |= measured
+        numbered = dict.fromkeys(measured, (0, 0))
+        resent = int(interval.retries * IN_FLIGHT)
+        return Evidence(
+            interval.start, interval.end, interval.bytes or (0, 0), None, numbered, unmeasured, 0, resent
+        )
+
+    def _pay(self, interval: Interval, outcome: Outcome, until: float, is_queried: bool) -> None:
+        for account, amount in self._payouts.take(interval.start, until):
+            if account.kind == UNATTRIBUTED:
+                self._leave(account.name, amount)
+            else:
+                outcome.credits.append((account, amount))
+        moved = sum(interval.bytes or ())
+        self.lane_user.add(moved + sum(interval.ipoib), outcome.credits)
+        # Where queue pairs are queried, the packets come with the evidence.
+        self._packet_user.add(moved, () if is_queried else outcome.credits)
+        if interval.packets and (job := self._packet_user.take()) and not interval.queries:
+            outcome.credits.append((Account(PACKETS, job), interval.packets))
+
+    def _next_watch(self, wanted: Watch, has_changed: bool) -> Watch:
+        """Owners stay watched until the evidence that waits for them is complete."""
+        if not self._backlog:
+            return wanted
+        hurry = self._backlog.wants_round or has_changed or not wanted
+        return replace(self.watch | wanted, hurry=hurry)
+
+    def _leave(self, reason: str, amount: Pair) -> None:
+        if amount[TX] or amount[RX]:
+            self.unattributed = {
+                **self.unattributed,
+                reason: add(self.unattributed.get(reason, (0, 0)), amount),
+            }
+
+
+def _either(earlier: Owners, later: Owners) -> Owners:
+    gone = earlier.everyone - later.everyone
+    return replace(
+        later,
+        measured=later.measured | earlier.measured,
+        unmeasured=(later.unmeasured - earlier.measured) | later.hidden | (earlier.unmeasured & gone),
+        hidden=later.hidden | (earlier.hidden & gone),
+        writers=later.writers if later.measured else earlier.writers,
+        rests_on_hint=later.rests_on_hint or earlier.rests_on_hint,
+        is_blind=later.is_blind or earlier.is_blind,
+    )

@@ -1,0 +1,118 @@
+"""Lets complete evidence build up until it is good enough, and turns it into amounts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import reduce
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
+from ibexporter.analysis.rdma.estimates import Share, shares, within
+from ibexporter.analysis.rdma.owners import NOBODY, Owners
+from ibexporter.analysis.rdma.payouts import (
+    ESTIMATED,
+    EXCLUSIVE,
+    PACKETS,
+    POSSIBLE,
+    UNATTRIBUTED,
+    Account,
+    Amounts,
+)
+from ibexporter.analysis.rdma.rhythms import Rhythms
+from ibexporter.model.records import RX, TX, Pair, add, subtract
+from ibexporter.model.usage import Outsider, Owner
+
+# Evidence gets better as it builds up. It is settled once this little of the smallest share is left over...
+CLOSE_ENOUGH = 0.03
+# ...which is tried this often, or else after this long if rhythms can still be learnt.
+ATTEMPT_SECONDS, LEARNING_SECONDS = 5, 30
+
+# A queue pair's start or end usually leaves no longer than this in doubt.
+CHANGE_SECONDS = 3
+
+
+class Settlement:
+    def __init__(self) -> None:
+        self.evidence: Evidence | None = None
+        self._owners = NOBODY
+        self._rhythms = Rhythms()
+        self._tried_at = -math.inf
+        self._last: tuple[Evidence, Mapping[Owner, Share]] | None = None
+
+    def add(self, evidence: Evidence, owners: Owners, packet: Packet) -> Iterator[tuple[Evidence, Amounts]]:
+        if evidence.numbered:
+            self._rhythms.add(evidence)
+        evidence = _across_a_change(evidence)
+        if self.evidence and self.evidence.unmeasured != evidence.unmeasured:
+            yield from self.close(packet, at_once=True)
+        self.evidence = self.evidence.then(evidence) if self.evidence else evidence
+        self._owners = owners
+
+    def close(self, packet: Packet, at_once: bool) -> Iterator[tuple[Evidence, Amounts]]:
+        if not (evidence := self.evidence):
+            return
+        movers = evidence.movers
+        is_plain = len(movers) < 2 or movers == evidence.unmeasured
+        if not (at_once or is_plain) and evidence.end < max(self._tried_at, evidence.start) + ATTEMPT_SECONDS:
+            return
+        self._tried_at = evidence.end
+        found = self._shares(evidence, packet)
+        rest = reduce(subtract, (share.bytes for share in found.values()), evidence.bytes)
+        may_learn = not evidence.unmeasured and evidence.end - evidence.start < LEARNING_SECONDS
+        if (
+            at_once
+            or is_plain
+            or not may_learn
+            or sum(rest) <= CLOSE_ENOUGH * min(sum(s.bytes) for s in found.values())
+        ):
+            self.evidence, self._last = None, (evidence, found)
+            yield evidence, self._amounts(evidence, found, rest, packet)
+
+    def _shares(self, evidence: Evidence, packet: Packet) -> Mapping[Owner, Share]:
+        writers, movers = self._owners.writers, evidence.movers
+        found = shares(evidence, writers, packet, self._rhythms)
+        if not self._last or len(movers) < 2 or not evidence.changing or evidence.unmeasured:
+            return found
+        last, paid = self._last
+        if last.end != evidence.start or last.unmeasured or not movers <= last.movers:
+            return found
+        # The tail of a job's traffic is too short to say much, but it adds to what went just before.
+        together = shares(last.then(evidence), writers, packet, self._rhythms)
+        owed = {o: subtract(together[o].bytes, paid[o].bytes) for o in movers}
+        wanted = {
+            o: (max(owed[o][TX], found[o].bytes[TX]), max(owed[o][RX], found[o].bytes[RX])) for o in movers
+        }
+        sent, received = (within(evidence.bytes[d], {o: wanted[o][d] for o in movers}) for d in (TX, RX))
+        return {owner: Share((sent[owner], received[owner]), found[owner].packets) for owner in movers}
+
+    def _amounts(
+        self, evidence: Evidence, found: Mapping[Owner, Share], rest: Pair, packet: Packet
+    ) -> Amounts:
+        jobs = [owner for owner in evidence.unmeasured.union(evidence.numbered) if isinstance(owner, str)]
+        kind = EXCLUSIVE if len(jobs) == 1 and not self._owners.rests_on_hint else ESTIMATED
+        is_unreadable = Outsider.UNREADABLE in evidence.unmeasured
+        left = Outsider.UNREADABLE if is_unreadable else Outsider.UNKNOWN if found else Outsider.NO_JOB
+        amounts = {Account(UNATTRIBUTED, left.value): rest}
+        for owner, share in found.items():
+            account = Account(kind, owner) if isinstance(owner, str) else Account(UNATTRIBUTED, owner.value)
+            amounts[account] = add(amounts.get(account, (0, 0)), share.bytes)
+            if isinstance(owner, str):
+                amounts[Account(PACKETS, owner)] = share.packets
+        if any(rest) and left is Outsider.UNKNOWN:
+            for owner, limits in bounds(evidence, any_way(evidence, self._owners.writers), packet).items():
+                if isinstance(owner, str):
+                    sent, received = (
+                        min(max(0, limits.most[d] - found[owner].bytes[d]), rest[d]) for d in (TX, RX)
+                    )
+                    amounts[Account(POSSIBLE, owner)] = sent, received
+        return amounts
+
+
+def _across_a_change(evidence: Evidence) -> Evidence:
+    """A moment's doubt need not end a settlement: at most the port's spare packets went unnumbered in it."""
+    is_brief = evidence.end - evidence.start <= CHANGE_SECONDS and evidence.unmeasured == evidence.changing
+    if not (evidence.unmeasured and evidence.packets and is_brief and len(evidence.movers) > 1):
+        return evidence
+    spare = sum(evidence.packets) - sum(map(sum, evidence.numbered.values()))
+    unnumbered = min(max(spare, 0), max(evidence.packets))
+    return replace(evidence, unmeasured=frozenset(), unnumbered=unnumbered)

@@ -1,0 +1,174 @@
+"""A simulated adapter with one port. It answers as sysfs and RDMA netlink would, and knows the truth."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.link.traffic import IPOIB_HEADERS
+from ibexporter.demo.flows import SLICE_SECONDS, Flow, Kind, Pace, Wire, on_the_wire
+from ibexporter.kernel.rdma_netlink import Creators
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, PortReading
+from ibexporter.model.records import RX, TX, MaybePair
+from ibexporter.model.usage import RTS, SEQUENCE_RANGE, Outsider, Owner, QueuePair, Resources
+
+LISTING_CHUNK = 100
+STILL = Wire((0, 0), (0, 0), (0, 0), 0)
+RETRIES = Counter(counters.HARDWARE["packet_seq_err"], "packet_seq_err")
+
+
+@dataclass(eq=False)
+class Running:
+    """A flow that has started, and what it has moved."""
+
+    flow: Flow
+    pid: int
+    first_pair: int
+    pace: Pace
+    rate: Wire = STILL
+    effort: float = 0
+    queues: list[float] = field(default_factory=lambda: [0, 0])
+
+    def pair(self, number: int) -> QueuePair:
+        flow = self.flow
+        is_busy = number - self.first_pair < (flow.busy or flow.pairs)
+        share = is_busy / (flow.busy or flow.pairs)
+        # Each sequence starts anywhere.
+        sent, received = ((number * 7_654_321 + int(count * share)) % SEQUENCE_RANGE for count in self.queues)
+        module = flow.module if flow.owner is Outsider.KERNEL else ""
+        return QueuePair(
+            number, 1, self.pid, module, self.pid, flow.kind is Kind.CONNECTED, RTS, sent, received
+        )
+
+    @property
+    def numbers(self) -> range:
+        is_listed = self.flow.kind in (Kind.CONNECTED, Kind.DATAGRAM)
+        return range(self.first_pair, self.first_pair + self.flow.pairs * is_listed)
+
+
+@dataclass
+class Moved:
+    bytes: list[float] = field(default_factory=lambda: [0, 0])
+    packets: list[float] = field(default_factory=lambda: [0, 0])
+
+
+class Carrier:
+    """Moves the flows along in time, no faster than the link allows."""
+
+    def __init__(self, info: PortInfo, now: float) -> None:
+        self._info = info
+        self._slice_end = self.now = now
+        self.flows: list[Running] = []
+        self.total = Moved()
+        self.truth: dict[Owner, Moved] = defaultdict(Moved)
+        self.lanes: dict[int, Moved] = defaultdict(Moved)
+        self.ipoib = Moved()
+        self.retries = 0.0
+
+    def advance(self, until: float, link: Link) -> None:
+        while self.now < until:
+            if self.now >= self._slice_end:
+                self._slice_end = self.now + SLICE_SECONDS
+                self._set_paces((link.rate or 0) if link.active else 0)
+            seconds = min(until, self._slice_end) - self.now
+            self.now = min(until, self._slice_end)
+            for running in self.flows:
+                if effort := running.effort * seconds:
+                    self._move(running, effort)
+
+    def _set_paces(self, capacity: float) -> None:
+        for running in self.flows:
+            running.rate = on_the_wire(running.flow, self._info)
+            running.effort = running.pace.at(self.now, running.flow) if any(running.rate.packets) else 0
+        wanted = max(sum(r.effort * r.rate.bytes[d] for r in self.flows) for d in (TX, RX))
+        for running in self.flows if wanted > capacity else ():
+            running.effort *= capacity / wanted
+
+    def _move(self, running: Running, effort: float) -> None:
+        flow, rate = running.flow, running.rate
+        own = self.ipoib if flow.kind is Kind.IPOIB else self.truth[flow.owner]
+        for d in (TX, RX):
+            running.queues[d] += rate.queues[d] * effort
+            for moved in (self.total, own, self.lanes[flow.lane]):
+                moved.bytes[d] += rate.bytes[d] * effort
+                moved.packets[d] += rate.packets[d] * effort
+        self.retries += rate.retries * effort
+
+
+@dataclass(eq=False)
+class SimulatedAdapter:
+    device: Device
+    info: PortInfo
+    link: Link
+    carrier: Carrier
+    query_seconds: float = 0.0002
+    are_numbers_live: bool = True
+    holders: set[int] = field(default_factory=set)
+    queries: int = 0
+    _next_pair: int = 100
+
+    def start(self, flow: Flow, pid: int, chance: random.Random) -> None:
+        self.carrier.flows.append(Running(flow, pid, self._next_pair, Pace(chance)))
+        self._next_pair += flow.pairs
+
+    def stop(self, is_over: Callable[[Flow], bool]) -> None:
+        self.carrier.flows = [running for running in self.carrier.flows if not is_over(running.flow)]
+
+    def port(self, slow_counters: Mapping[Counter, int]) -> PortReading:
+        total, ipoib = self.carrier.total, self.carrier.ipoib
+        sent, received = map(int, ipoib.packets)
+        payload = [int(ipoib.bytes[d] - IPOIB_HEADERS * ipoib.packets[d]) for d in (TX, RX)]
+        return PortReading(
+            PortId(self.device.name, "1"),
+            self.info,
+            self.link,
+            (int(total.bytes[TX]), int(total.bytes[RX])),
+            slow_counters,
+            ipoib=Ipoib(payload[TX], payload[RX], sent, received),
+        )
+
+    def packets(self) -> list[MaybePair]:
+        sent, received = map(int, self.carrier.total.packets)
+        return [(sent, received)]
+
+    def resources(self) -> Resources:
+        pairs = sum(len(running.numbers) for running in self.carrier.flows)
+        return Resources(pairs, len(self.creators().domains), len(self.holders))
+
+    def creators(self) -> Creators:
+        users = {running.pid for running in self.carrier.flows} - {0}
+        return Creators(self.holders | users, {pid: pid for pid in users}, ())
+
+    def kernel_connections(self) -> list[QueuePair]:
+        return [
+            QueuePair(number, 1, kernel_owner=running.flow.module)
+            for running in self.carrier.flows
+            if running.flow.owner is Outsider.KERNEL
+            for number in running.numbers
+        ]
+
+    def queue_pairs(self) -> list[QueuePair]:
+        found = []
+        for running in self.carrier.flows:
+            for at in range(0, len(running.numbers), LISTING_CHUNK):
+                found += self._query(running, running.numbers[at : at + LISTING_CHUNK])
+        return found
+
+    def queue_pair(self, port: int, number: int) -> QueuePair:
+        for running in self.carrier.flows:
+            if number in running.numbers:
+                return self._query(running, [number])[0]
+        raise FileNotFoundError
+
+    def _query(self, running: Running, numbers: Sequence[int]) -> list[QueuePair]:
+        """Traffic goes on while the firmware answers."""
+        self.queries += len(numbers)
+        self.carrier.advance(self.carrier.now + self.query_seconds * len(numbers), self.link)
+        pairs = map(running.pair, numbers)
+        return [
+            p if self.are_numbers_live else replace(p, send_sequence=0, receive_sequence=0) for p in pairs
+        ]

@@ -1,0 +1,180 @@
+"""A simulated node on a virtual clock."""
+
+import ipaddress
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from ibexporter import config
+from ibexporter.analysis.analyzer import Analyzer
+from ibexporter.demo.adapter import RETRIES, Carrier, SimulatedAdapter
+from ibexporter.demo.flows import Flow
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Device, DeviceReading, Link, PortInfo, PortReading
+from ibexporter.model.networking import Address, NetworkReading, Socket
+from ibexporter.model.observation import Observation
+from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.model.usage import Outsider
+from ibexporter.model.workload import Hints, JobReading, Process, Runtime
+from ibexporter.sampler.queries import QueryPolicy
+from ibexporter.sampler.timer import Timer
+
+NETWORK = 1
+SUBNET = ipaddress.ip_network("198.51.100.0/24")
+LOCAL, PEER = SUBNET[1].packed, SUBNET[2].packed
+SERVICE_PID = 1
+SWEEP_SECONDS = 15
+TCP_SEGMENT = 1448
+
+VERBS = ("/usr/lib/libibverbs.so.1", "/usr/lib/libmlx5.so.1")
+MPI = ("/opt/ompi/libmpi.so.40", "sm_segment")
+UCX = (*MPI, "/opt/ucx/libucp.so.0", "/opt/ucx/libuct_ib.so.0", *VERBS)
+PYTORCH = ("/opt/torch/libtorch_cpu.so", "/opt/torch/libnccl.so.2", "nccl-")
+
+
+@dataclass(eq=False)
+class SimulatedJob:
+    reading: JobReading
+    # To its other nodes, in bytes a second each way, and in messages of this size.
+    tcp_rate: float = 0
+    tcp_message: int = 1 << 16
+    tcp_bytes: int = 0
+    tcp_segments: int = 0
+
+    def socket(self, seconds: float) -> Socket:
+        moved, pid = int(self.tcp_rate * seconds), self.reading.pids[0]
+        self.tcp_bytes += moved
+        self.tcp_segments += 2 * round(moved / self.tcp_message * math.ceil(self.tcp_message / TCP_SEGMENT))
+        return Socket(
+            pid,
+            pid,
+            0,
+            0,
+            False,
+            LOCAL,
+            40000,
+            PEER,
+            40001,
+            self.tcp_bytes,
+            self.tcp_bytes,
+            self.tcp_segments,
+        )
+
+
+@dataclass
+class _Sampled:
+    """An adapter, and what the sampler would keep of it."""
+
+    adapter: SimulatedAdapter
+    policy: QueryPolicy
+    sweeps: Timer = field(default_factory=lambda: Timer(SWEEP_SECONDS))
+    slow_counters: Mapping[Counter, int] = field(default_factory=dict)
+    unfinished: DeviceReading | None = None
+
+
+class Simulation:
+    def __init__(self, seed: int = 0, settings: config.Config | None = None, now: float = 1000) -> None:
+        self._settings = settings or config.Config()
+        self._analyzer = Analyzer(self._settings.peers)
+        self._sampled: list[_Sampled] = []
+        self._pids = count(SERVICE_PID + 1)
+        self.chance = random.Random(seed)
+        self.now = now
+        self.jobs: dict[str, SimulatedJob] = {}
+        self.service = Runtime(mapped=VERBS)  # what the one process outside any job runs
+        self.snapshot = Snapshot()
+
+    @property
+    def adapters(self) -> list[SimulatedAdapter]:
+        return [sampled.adapter for sampled in self._sampled]
+
+    @property
+    def finished(self) -> list[JobView]:
+        return self._analyzer.finished
+
+    def plug_in(self, device: Device, info: PortInfo, link: Link) -> SimulatedAdapter:
+        adapter = SimulatedAdapter(device, info, link, Carrier(info, self.now))
+        self._sampled.append(_Sampled(adapter, QueryPolicy(adapter, lambda thread: thread)))
+        return adapter
+
+    def start_job(
+        self, job_id: str, runtime: Runtime, hints: Hints, uid: int = 1000, user: str = ""
+    ) -> SimulatedJob:
+        """Or, for a job that is running, replaces its rank. As NCCL and UCX do, it opens every adapter."""
+        self.end_job(job_id)
+        pid = next(self._pids)
+        files = tuple(file for adapter in self.adapters for file in adapter.device.files)
+        rank = Process(
+            pid, "app", uid, 0, True, NETWORK, (pid,), files if VERBS[0] in runtime.mapped else (), 1, runtime
+        )
+        self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, (pid,), (rank,)))
+        for adapter in self.adapters if rank.devices else ():
+            adapter.holders.add(pid)
+        return self.jobs[job_id]
+
+    def end_job(self, job_id: str) -> None:
+        if job := self.jobs.pop(job_id, None):
+            for adapter in self.adapters:
+                adapter.stop(lambda flow: flow.owner == job_id)
+                adapter.holders -= set(job.reading.pids)
+
+    def start_flow(self, flow: Flow, rail: int = 0) -> Flow:
+        owner = flow.owner
+        pid = (
+            self.jobs[owner].reading.pids[0]
+            if isinstance(owner, str)
+            else SERVICE_PID * (owner is Outsider.NO_JOB)
+        )
+        self.adapters[rail].start(flow, pid, self.chance)
+        return flow
+
+    def slow_counters(self, adapter: SimulatedAdapter) -> Mapping[Counter, int]:
+        return {RETRIES: int(adapter.carrier.retries)}
+
+    def read_port(self, adapter: SimulatedAdapter, slow_counters: Mapping[Counter, int]) -> PortReading:
+        return adapter.port(slow_counters)
+
+    def observe(self, seconds: float) -> Observation:
+        self.now += seconds
+        devices = [reading for sampled in self._sampled if (reading := self._read(sampled))]
+        sockets = [job.socket(seconds) for job in self.jobs.values() if job.tcp_rate or job.tcp_bytes]
+        network = NetworkReading(self.now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), [])
+        return Observation(
+            time=self.now,
+            wall_time=self.now,
+            devices=devices,
+            present=frozenset(adapter.device.name for adapter in self.adapters),
+            jobs=[job.reading for job in self.jobs.values()],
+            outsiders=dict.fromkeys(self._analyzer.wants.outsiders & {SERVICE_PID}, self.service),
+            networks={NETWORK: network},
+            own_network=NETWORK,
+            names={LOCAL: "gpu01-ib", PEER: "gpu02-ib"},
+            simulated=True,
+        )
+
+    def tick(self, seconds: float = 1) -> Snapshot:
+        self.snapshot = self._analyzer.update(self.observe(seconds))
+        return self.snapshot
+
+    def _read(self, sampled: _Sampled) -> DeviceReading | None:
+        """A reading that takes longer than a sample is handed in late."""
+        adapter, watches = sampled.adapter, self._analyzer.wants.watches
+        if not sampled.unfinished:
+            adapter.carrier.advance(self.now, adapter.link)
+            if sampled.sweeps.due(self.now):
+                sampled.slow_counters = self.slow_counters(adapter)
+            usage = (
+                sampled.policy.survey()
+                if self.snapshot.jobs or self.jobs or adapter.device.name in watches
+                else None
+            )
+            port = self.read_port(adapter, sampled.slow_counters)
+            reading = DeviceReading(self.now, adapter.device, (port,), usage=usage)
+            budget = self._settings.sampling.queue_pairs_per_second
+            sampled.unfinished = sampled.policy.complete(reading, watches, budget, adapter.packets)
+        if adapter.carrier.now > self.now + 1:
+            return None
+        reading, sampled.unfinished = sampled.unfinished, None
+        return reading
