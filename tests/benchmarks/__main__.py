@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import accuracy, beside_peer, footprint, scale
+from tests.benchmarks import accuracy, attribution, beside_peer, footprint, scale
 
 BENCHMARKS = {
     "scrapes": beside_peer.scrapes,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "footprint": footprint.footprint,
     "commands": footprint.commands,
     "accuracy": accuracy.accuracy,
+    "attribution": attribution.attribution,
     "scale": scale.scale,
 }
 

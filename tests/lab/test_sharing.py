@@ -1,10 +1,12 @@
 """Jobs that share one port, each against its own count."""
 
+import itertools
 import time
 
 import pytest
 
 from tests.lab.jobs import UNLIMITED, VERBS, error, settled
+from tests.lab.wire import Wire
 
 SECONDS = 30
 KIB = 1024
@@ -23,8 +25,8 @@ class Run:
         self.start_file = lab.share / f"start-{time.monotonic_ns()}"
         self.started = []
 
-    def mpi(self, pause):
-        arguments = f"--start /lab/{self.start_file.name} --pause {pause}"
+    def mpi(self, pause, more=""):
+        arguments = f"--start /lab/{self.start_file.name} --pause {pause} {more}"
         self.started.append(self.jobs.mpi(f"{UNLIMITED}; {VERBS}", arguments))
         return self.started[-1]
 
@@ -34,13 +36,13 @@ class Run:
         self.started.append(self.jobs.submit(f"{script} /lab/{self.start_file.name} {client}", UNLIMITED))
         return self.started[-1]
 
-    def go(self):
+    def go(self, seconds=SECONDS):
         self.before = {node: node.scrape() for node in self.lab.nodes}
         for job in self.started:
             job.wait_for("ready", 2)
         time.sleep(3)
         self.start_file.touch()
-        time.sleep(SECONDS)
+        time.sleep(seconds)
         for job in self.started:
             job.stop()
         self.counted = {job: job.wait_for("bytes", 2)[0]["bytes"] for job in self.started}
@@ -60,7 +62,8 @@ class Run:
         for direction in DIRECTIONS:
             moved = self.advance(node, f"ib_port_data_{direction}_bytes_total")
             given = sum(self.given(node, job, direction) for job in self.started)
-            assert given + self.advance(node, f"ib_unattributed_{direction}_bytes_total") == moved
+            rest = (f"ib_unattributed_{direction}_bytes_total", f"ib_pending_{direction}_bytes")
+            assert given + sum(self.advance(node, name) for name in rest) == moved
             port, jobs = port + moved, jobs + given
         return jobs / port
 
@@ -94,10 +97,29 @@ def exhaustive(*values, name):
 @pytest.mark.parametrize(
     "pauses", [pytest.param((0, 0.06), id="two"), exhaustive((0.03, 0.06, 0.1, 0.15), name="four")]
 )
-def test_mpi(lab, run, figure, pauses):
+def test_steady_mpi_jobs(lab, run, figure, pauses):
+    """Nothing shows whose the handshakes' short packets are, so a light job gets little more than its least."""
     for pause in pauses:
         run.mpi(pause)
     run.go()
+    heaviest = max(run.started, key=run.counted.get)
+    errors = []
+    for node, job, direction in itertools.product(lab.nodes, run.started, DIRECTIONS):
+        given, truth = run.given(node, job, direction), run.counted[job]
+        possible = run.advance(node, f"ib_job_rdma_{direction}_possible_bytes_total", job_id=job.id)
+        errors.append(error(given, truth))
+        assert given < 1.05 * truth
+        assert given + possible * (job is not heaviest) > 0.95 * truth
+    attributed = min(map(run.attributed, lab.nodes))
+    figure(f"off by {min(errors):+.1%} to {max(errors):+.1%}; {attributed:.1%} attributed")
+    assert attributed >= 0.9
+
+
+@pytest.mark.exhaustive
+def test_mpi_jobs_with_compute_phases(lab, run, figure):
+    run.mpi(0, "--burst 150 --compute 1.5")
+    run.mpi(0.02, "--burst 40 --size 262000")
+    run.go(seconds=60)
     run.check(figure, lambda job: [(node, direction) for node in lab.nodes for direction in DIRECTIONS])
 
 
@@ -155,3 +177,36 @@ def test_read_beside_write(lab, run, figure):
         writing: (lab.n1, *wire(run, writing, 64 * KIB)),
     }
     check_nobody_gets_too_much(lab, run, figure, on_the_wire)
+
+
+ROW = "{:.1%} of the port, given {:.1%} and possibly {:.1%} more"
+MIXES = {
+    "steady": ["--size 8", "--size 10000", f"--size {KIB * KIB}"],
+    "phases": ["--size 8 --burst 400", "--size 10000 --burst 800", f"--size {KIB * KIB} --burst 15"],
+}
+
+
+@pytest.mark.parametrize("mix", ["phases", exhaustive("steady", name="steady")])
+def test_three_mpi_jobs_with_messages_from_8_bytes_to_a_mebibyte(lab, run, figure, mix):
+    for arguments in MIXES[mix]:
+        run.mpi(0, arguments)
+    wire = Wire(lab)
+    wire.learn(run.started)
+    run.go(seconds=60)
+    wire.stop()
+    rows = []
+    for node, other in (lab.nodes, lab.nodes[::-1]):
+        for direction, receiver in zip(DIRECTIONS, (other, node), strict=True):
+            port = run.advance(node, f"ib_port_data_{direction}_bytes_total")
+            for job in run.started:
+                truth = wire.received(receiver, job)
+                possible = run.advance(node, f"ib_job_rdma_{direction}_possible_bytes_total", job_id=job.id)
+                rows.append((truth / port, run.given(node, job, direction) / truth, possible / truth))
+            figure(f"{node.name} {direction}: " + "; ".join(map(ROW.format, *zip(*rows[-3:], strict=True))))
+    for of_port, given, possible in rows:
+        # Connection set-up and the first exchange are before or outside the count on the wire.
+        assert given <= 1.01
+        assert given + possible >= 0.99
+        assert given >= 0.9 or of_port < 0.1 or mix == "steady"
+    assert sum(of_port >= 0.1 for of_port, _, _ in rows) >= 8 or mix == "steady"
+    assert min(map(run.attributed, lab.nodes)) > 0.5

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import socket
 import time
 
@@ -12,6 +13,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--seconds", type=float, default=15)
 parser.add_argument("--size", type=int, default=256 * 1024)
 parser.add_argument("--pause", type=float, default=0, help="seconds between messages")
+parser.add_argument("--burst", type=int, help="about so many messages between compute phases")
+parser.add_argument("--compute", type=float, default=2, help="about so many seconds for each phase")
 parser.add_argument("--until", help="a file whose appearance ends the run early")
 parser.add_argument("--start", help="a file to wait for before the first message")
 args = parser.parse_args()
@@ -34,17 +37,22 @@ def exchange():
 
 if args.start:
     exchange()
-    report(ready=True)
+    report(ready=True, pid=os.getpid())
     while not os.path.exists(args.start):
         time.sleep(0.1)
 
 report(started=True)
 deadline = time.monotonic() + args.seconds
 messages = 0
+chance = random.Random(args.size)  # the same on both ranks
+next_phase = args.burst
 # The first byte of a message says "this is my last", so both ranks stop together.
 while not (messages and (outgoing[0] or incoming[0])):
     outgoing[0] = time.monotonic() > deadline or bool(args.until and os.path.exists(args.until))
     exchange()
     messages += 1
     time.sleep(args.pause)
+    if messages == next_phase:
+        time.sleep(args.compute * chance.uniform(0.5, 1.5))
+        next_phase += round(args.burst * chance.uniform(0.5, 1.5))
 report(bytes=(messages + bool(args.start)) * args.size)
