@@ -8,7 +8,7 @@ sampling:
   traffic_seconds: 1  # the two byte counters; down to 0.1 for finer peaks
   counters_seconds: 15  # other counters that have moved lately
   quiet_counters_seconds: 60  # those that have not
-  queue_pairs_per_second: 200  # listed at most, over all devices; 0 turns it off
+  queue_pairs_per_second: 200  # queried at most, over all devices; 0 turns it off
 
 jobs:
   labels: []  # any of user, account and name
