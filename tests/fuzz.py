@@ -48,7 +48,7 @@ def fuzz_hostlist(data):
 def fuzz_settings(data):
     items = (VARIABLES[item[0] % len(VARIABLES)] + b"=" + item[1:] for item in data.split(b"\0") if item)
     runtime = processes.Runtime(
-        processes.parse_environment(b"\0".join(items)), processes.parse_maps(data) + ANY_LIBRARY
+        processes.parse_environment(b"\0".join(items)), processes.parse_maps([data]) + ANY_LIBRARY
     )
     case = Case(ANY_STACK + profile.stacks_of(runtime), runtime, [PORT], holds_device=False)
     causes.explain(case)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
-from ibexporter.analysis.job.tracker import JobTracker
+from ibexporter.analysis.job.tracker import JobTracker, NodeView
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
 from ibexporter.model.observation import Observation, Wants
@@ -85,12 +85,8 @@ class Analyzer:
         obstacle = ""
         if not networks <= watched.keys():
             obstacle = "network_namespace" if observation.own_network in watched else "sockets_unreadable"
-        if obstacle or has_ended or any(watched[network] for network in networks):
-            job.see_sockets(now)
-        job.weigh(now, has_adapter)
-        if has_ended:
-            job.end(now, has_adapter)
-        job.conclude(ports, obstacle)
+        is_read = not obstacle and any(watched[network] for network in networks)
+        job.update(NodeView(now, ports, has_adapter, is_read, obstacle), has_ended)
 
     def _follow_jobs(self, observation: Observation) -> list[JobTracker]:
         """Returns the jobs that have just ended."""
@@ -102,7 +98,7 @@ class Analyzer:
             job = before.pop(reading.id, None) or self._revive(reading, observation)
             self._jobs[reading.id] = job
             if job.reading is not reading:
-                job.see(reading)
+                job.see(reading, observation.time)
                 changed = True
         for job_id, job in before.items():
             self._ended[job_id] = self._unannounced[job_id] = job

@@ -56,6 +56,9 @@ class Attribution:
                 for account, amount in outcome.credits:
                     if job := for_credit(account.name):
                         job.totals.credit(port.id, account.kind, amount)
+                for job_id, rate in outcome.rates.items():
+                    if job := for_credit(job_id):
+                        job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
                 for job_id, testimony in outcome.testimony.items():
                     if job := for_credit(job_id):
                         job.judge.hear(testimony)

@@ -18,7 +18,8 @@ from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
-from ibexporter.model.snapshot import JobState, JobView, Snapshot, Verdict
+from ibexporter.model.snapshot import JobState, JobView, Snapshot
+from ibexporter.model.verdicts import Verdict
 from ibexporter.printable import printable
 from ibexporter.report import job_report
 from ibexporter.report.answers import report_on
@@ -80,7 +81,7 @@ def main(options: Namespace) -> int:
     job = _outcome(snapshot, name)
     with contextlib.suppress(OSError):
         job_report.show(report_on(job, snapshot), output, options.json)
-    if status == 0 and options.fail_on_fallback and job.state.verdict is Verdict.TCP_FALLBACK:
+    if status == 0 and options.fail_on_fallback and job.life.verdict is Verdict.TCP_FALLBACK:
         return 1
     return _exit_like(status)
 
@@ -143,6 +144,7 @@ def _outcome(snapshot: Snapshot, name: str) -> JobView:
         if snapshot.jobs
         else JobView(JobState(name, "command", snapshot.wall_time, ended=True))
     )
-    if job.state.ranks or job.state.verdict not in (Verdict.IDLE, Verdict.LOCAL_ONLY, Verdict.UNKNOWN):
+    if job.state.ranks or job.life.verdict not in (Verdict.IDLE, Verdict.LOCAL_ONLY, Verdict.UNKNOWN):
         return job
-    return replace(job, state=replace(job.state, verdict=Verdict.UNKNOWN, unknown_reason="no_rank"))
+    state = replace(job.state, verdict=Verdict.UNKNOWN, unknown_reason="no_rank")
+    return replace(job, state=state, life=replace(job.life, verdict=Verdict.UNKNOWN))

@@ -52,3 +52,6 @@ SHARED_MEMORY = re.compile(rb"nccl-|(?:sm|vader)_segment|mpich_shm|ucx_shm_posix
 
 # PyTorch starts the first for each NCCL process group, and the second for Gloo's TCP transport.
 THREAD_NAMES = ("pt_nccl_watchdg", "gloo_tcp_loop", "NCCL ")
+
+# Processes of which it may be told where their standard output goes, so that an epilog can add to it.
+BATCH_SCRIPTS = ("slurm_script",)

@@ -20,6 +20,9 @@ class Members(Record, frozen=True):
     supervisors: tuple[int, ...] = ()
     # What sock_diag calls the cgroup ID. Only a live v2 tree has them.
     cgroup_ids: frozenset[int] = frozenset()
+    # For each process, the name of the cgroup just below the job's that it is in.
+    branches: dict[int, str] = {}
+    is_cut_short: bool = False
 
 
 def subdirectories(path: str) -> list[os.DirEntry[str]]:
@@ -49,7 +52,8 @@ class CgroupTree:
 
     def members(self, cgroups: Iterable[str], supervisor_cgroup: re.Pattern[str]) -> Members:
         """The processes in and below some cgroups, each once."""
-        pids: set[int] = set()
+        pids: dict[int, str] = {}
+        is_cut_short = False
         supervisors: set[int] = set()
         ids = set()
         for top in cgroups:
@@ -62,9 +66,11 @@ class CgroupTree:
                     supervisors.update(_read_pids(path))
                     continue
                 if len(pids) < MOST_PROCESSES:
-                    pids.update(_read_pids(path))
+                    pids |= dict.fromkeys(_read_pids(path), path[len(top) + 1 :].partition("/")[0])
                 if path.startswith(self._unified):
                     ids.add(inode)
                 if room := MOST_CGROUPS - len(queue):
                     queue += [(entry.path, entry.inode()) for entry in subdirectories(path)[:room]]
-        return Members(tuple(sorted(pids)[:MOST_PROCESSES]), tuple(sorted(supervisors)), frozenset(ids))
+            is_cut_short |= len(queue) >= MOST_CGROUPS or len(pids) >= MOST_PROCESSES
+        kept = tuple(sorted(pids)[:MOST_PROCESSES])
+        return Members(kept, tuple(sorted(supervisors)), frozenset(ids), pids, is_cut_short)

@@ -3,11 +3,11 @@
 Everything here is under the job's control, so it is capped and allow-listed. Any read may hang.
 """
 
+import contextlib
 import os
 import re
 import stat
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from ibexporter.kernel import allowlist, procfs
@@ -18,12 +18,12 @@ from ibexporter.model.workload import Process, Runtime
 ENVIRONMENT_LIMIT = 2 << 20
 VALUE_LIMIT = 512
 HOST_LIST_LIMIT = 64 << 10
-MAPS_LIMIT = 8 << 20
+MAPS_LIMIT, MAPS_CHUNK = 128 << 20, 1 << 20
 MOST_MAPPED_FILES = 64
 MOST_THREADS = 512
 # For one job, over all its processes.
-MOST_DESCRIPTORS = 250_000
-MOST_BYTES_READ = 256 << 20
+MOST_DESCRIPTORS = 4_000_000
+MOST_BYTES_READ = 4 << 30
 MOST_BYTES_KEPT = 4 << 20
 
 _DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|ipath|cxi\d+))(?: \(deleted\))?$")
@@ -48,9 +48,10 @@ def parse_environment(data: bytes) -> dict[str, str]:
     return found
 
 
-def parse_maps(data: bytes) -> tuple[str, ...]:
+def parse_maps(chunks: Iterable[bytes]) -> tuple[str, ...]:
+    """Each chunk is whole lines."""
     found = set()
-    for path in set(_MAPPED_PATH.findall(data)):
+    for path in (path for chunk in chunks for path in set(_MAPPED_PATH.findall(chunk))):
         start = path.rindex(b"/") + 1
         if allowlist.LIBRARIES.match(path, start):
             found.add(path[-VALUE_LIMIT:])
@@ -73,6 +74,7 @@ class ProcessReader:
         self._descriptors_left = MOST_DESCRIPTORS
         self._bytes_left = MOST_BYTES_READ
         self._room_left = MOST_BYTES_KEPT
+        self._is_cut_short = False  # the process being read
 
     def read_all(self, versions: Mapping[int, int]) -> list[Process]:
         """Those of the processes that still exist. The caller gives the version it has of each, or 0."""
@@ -85,12 +87,13 @@ class ProcessReader:
         if not status and not os.path.isdir(path):
             return None
         name, uid = (status.name, status.uid) if status else ("", None)
+        self._is_cut_short = False
         try:
             sockets, devices = self._read_descriptors(path)
             version = hash((*before, len(name), uid or 0, len(sockets), len(devices))) or 1
             known_version = known_version if any(before) else 0  # a captured tree may lack `stat`
-            if min(self._bytes_left, self._room_left) <= 0:
-                version = known_version  # its turn comes with the next reading
+            if version != known_version and min(self._bytes_left, self._room_left) <= 0:
+                version, self._is_cut_short = known_version, True  # its turn comes with the next reading
             runtime = None if version == known_version else self._read_runtime(path, status)
         except PermissionError:
             # A zombie's files belong to root, but it has nothing left to hide.
@@ -101,7 +104,21 @@ class ProcessReader:
         network = namespace_of(f"{path}/ns/net")
         if self._stat(path)[0] != before[0]:
             return None  # it ended, or its number went to another process
-        return Process(pid, name, uid, before[0], True, network, sockets, devices, version, runtime)
+        output = read_link(f"{path}/fd/1") if name in allowlist.BATCH_SCRIPTS else ""
+        return Process(
+            pid,
+            name,
+            uid,
+            before[0],
+            True,
+            network,
+            sockets,
+            devices,
+            version,
+            runtime,
+            output,
+            self._is_cut_short,
+        )
 
     @staticmethod
     def _stat(path: str) -> tuple[int, int, int]:
@@ -122,6 +139,7 @@ class ProcessReader:
             with os.scandir(directory) as entries:
                 names = [entry.name for entry in islice(entries, self._descriptors_left)]
             self._descriptors_left -= len(names)
+            self._is_cut_short |= not self._descriptors_left
             for name in names:
                 try:
                     target = os.readlink(name, dir_fd=directory)
@@ -143,7 +161,7 @@ class ProcessReader:
         memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
         device_files, in_container = _look_inside(path, f"{self._procfs}/1", status)
         environment = parse_environment(self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT))
-        mapped = parse_maps(self._read_capped(f"{path}/maps", MAPS_LIMIT))
+        mapped = parse_maps(self._read_lines(f"{path}/maps"))
         self._room_left -= sum(map(len, (*environment, *environment.values(), *mapped)))
         return Runtime(
             environment=environment,
@@ -153,6 +171,15 @@ class ProcessReader:
             device_files=device_files,
             in_container=in_container,
         )
+
+    def _read_lines(self, path: str) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            for _ in range(MAPS_LIMIT // MAPS_CHUNK):
+                if not (chunk := file.read(MAPS_CHUNK) + file.readline(MAPS_CHUNK)):
+                    return
+                self._bytes_left -= len(chunk)
+                yield chunk
+            self._is_cut_short = True
 
     def _read_capped(self, path: str, limit: int) -> bytes:
         try:
@@ -177,7 +204,7 @@ def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict
 
     The job may own this tree, so no link in it is followed and no file in it is opened.
     """
-    with ExitStack() as descriptors:
+    with contextlib.ExitStack() as descriptors:
 
         def enter(name: str, parent: int | None, flags: int) -> int:
             descriptor = os.open(name, os.O_DIRECTORY | flags, dir_fd=parent)

@@ -70,6 +70,19 @@ JOB_INFO = _family("ib_job_info", "job_id scheduler partition array_id user acco
                    "1 for each job on the node. The last three labels are opt-in.")
 JOB_SEEN = _family("ib_job_first_seen_timestamp_seconds", "job_id",
                    "When the job's counters started from zero. It stays as long as they do.")
+JOB_RECORD = _family("ib_job_record_info", "job_id scheduler partition array_id user account name",
+                     "The same as ib_job_info, but it stays as long as the job's counters do.")
+JOB_ENDED = _family("ib_job_ended_timestamp_seconds", "job_id", "When the job ended on this node.")
+JOB_PARTIAL = _family("ib_job_partial", "job_id", "1 if the job began before the daemon did.")
+JOB_SECONDS = _family("ib_job_transport_seconds_total", "job_id verdict", "Time under each verdict.")
+JOB_FALLBACK = _family("ib_job_fallback_seconds_total", "job_id cause actor", "Time on TCP, by main cause.")
+CAUSE = _family("ib_cause_info", "cause summary fix", "In words, each main cause that a job on the node has.")
+JOB_PEAK = _family("ib_job_rdma_peak_bytes_per_second", "job_id device port",
+                   "The job's highest rate so far, in either direction.")
+JOB_LINK = _family("ib_job_link_rate_bytes_per_second", "job_id device port", "The rate of a link that it used.")
+JOB_PROBLEM = _family("ib_job_port_problem_seconds_total", "job_id device port problem",
+                      "Time for which a port had a problem, while the job used it or was on TCP.")
+JOB_ERRORS = _family("ib_job_link_errors_total", "job_id device port counter", "Errors on a port while it used it.")
 JOB_NODES = _family("ib_job_nodes", "job_id", "How many nodes the job says it has.")
 JOB_PORT = _family("ib_job_port_info", "job_id device port", "1 where the job holds the port.")
 JOB_TRANSPORT = _family("ib_job_transport", "job_id verdict", "1 for the job's current verdict.")

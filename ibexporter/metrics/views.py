@@ -7,7 +7,7 @@ from itertools import chain, count
 from typing import Any, NamedTuple
 
 from ibexporter import __version__
-from ibexporter.analysis.job.causes import PRECEDENCE
+from ibexporter.analysis.job.causes import BY_CODE, PRECEDENCE
 from ibexporter.analysis.link.bursts import BANDS
 from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
@@ -123,8 +123,8 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
     rows = _table()
     for job in jobs:
         rows[f.JOB_SEEN].append(((job.id,), job.first_seen))
-        if job.ended:
-            continue
+        rows[f.JOB_PARTIAL] += [((job.id,), 1)] if job.is_partial else []
+        rows[f.JOB_NODES] += [((job.id,), job.hints.nodes)] if job.hints.nodes else []
         private = job.private_labels(shown_labels)
         described = (
             job.hints.partition,
@@ -132,9 +132,11 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
             *(private.get(label, "") for label in ("user", "account", "name")),
         )
         # Control characters are valid in a label, but would reach the terminal of whoever runs curl.
-        rows[f.JOB_INFO].append(((job.id, job.scheduler, *map(printable, described)), 1))
+        rows[f.JOB_RECORD].append(((job.id, job.scheduler, *map(printable, described)), 1))
+        if job.ended:
+            continue
+        rows[f.JOB_INFO].append(rows[f.JOB_RECORD][-1])
         rows[f.JOB_TRANSPORT].append(((job.id, job.verdict.value), 1))
-        rows[f.JOB_NODES] += [((job.id,), job.hints.nodes)] if job.hints.nodes else []
         rows[f.JOB_UNKNOWN] += [((job.id, job.unknown_reason), 1)] if job.unknown_reason else []
         rows[f.JOB_PORT] += [((job.id, *port), 1) for port in job.ports]
         rows[f.JOB_CAUSE] += [((job.id, cause.code), 1) for cause in job.causes]
@@ -146,6 +148,8 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
         rows[f.JOB_REQUEST_FAULT] += [
             ((job.id, code), 1) for code in sorted({fault.code for fault in job.request_faults})
         ]
+    codes = sorted({labels[1] for labels, _ in rows[f.JOB_MAIN_CAUSE]})
+    rows[f.CAUSE] += [((code, BY_CODE[code].summary, BY_CODE[code].fix), 1) for code in codes]
     return _columns(rows)
 
 
@@ -156,6 +160,21 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
         for job in jobs
         if job.quiet_seconds is not None and not job.state.ended
     ]
+    rows[f.JOB_ENDED] = [
+        ((j.state.id,), round(j.state.first_seen + j.seconds, 3)) for j in jobs if j.state.ended
+    ]
+    rows[f.JOB_SECONDS] = [
+        ((j.state.id, v.value), round(s, 1)) for j in jobs for v, s in j.life.seconds.items()
+    ]
+    rows[f.JOB_FALLBACK] = [
+        ((j.state.id, code, actor), round(s, 1)) for j in jobs for code, actor, s in j.life.fallback_seconds
+    ]
+    rows[f.JOB_PEAK] = [((j.state.id, *port), round(peak)) for j in jobs for port, peak, _ in j.peaks]
+    rows[f.JOB_LINK] = [((j.state.id, *port), rate) for j in jobs for port, _, rate in j.peaks if rate]
+    rows[f.JOB_PROBLEM] = [
+        ((j.state.id, *port, name), round(s, 1)) for j in jobs for port, name, s in j.port_problems
+    ]
+    rows[f.JOB_ERRORS] = [((j.state.id, *port, name), n) for j in jobs for port, name, n in j.link_errors]
     for d in (TX, RX):
         rows[f.JOB_RDMA[d]] = [
             ((j.state.id, *r.port, r.attribution), r.bytes[d]) for j in jobs for r in j.rdma

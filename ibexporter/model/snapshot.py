@@ -1,25 +1,15 @@
 """Everything known about the node at one moment. Metrics, pages and reports are views of this."""
 
 from collections.abc import Collection, Mapping
-from enum import StrEnum
 
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
 from ibexporter.model.observation import OwnProcess, SourceStatus
 from ibexporter.model.records import MaybePair, Pair, Record
+from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import Hints
 
 Rates = tuple[float, float]
-
-
-class Verdict(StrEnum):
-    RDMA = "rdma"
-    TCP_FALLBACK = "tcp_fallback"
-    MIXED = "mixed"
-    TCP_BY_DESIGN = "tcp_by_design"
-    LOCAL_ONLY = "local_only"
-    IDLE = "idle"
-    UNKNOWN = "unknown"
 
 
 UNKNOWN_REASONS = {
@@ -30,6 +20,7 @@ UNKNOWN_REASONS = {
     "sockets_unreadable": "TCP sockets cannot be listed. That takes a live procfs and the tcp_diag module.",
     "network_namespace": "The job has its own network namespace. Entering it takes CAP_SYS_ADMIN.",
     "traffic_unattributable": "The job holds a port whose traffic cannot be measured, or cannot be told from others'.",
+    "too_large": "The job has more processes, descriptors or memory maps than are read.",
     "no_rank": "No MPI or NCCL rank ran on this node for long enough to be seen.",
 }
 
@@ -113,6 +104,8 @@ class JobState(Record, frozen=True):
     user: str = ""
     hints: Hints = Hints()
     ended: bool = False
+    is_partial: bool = False  # it began before the daemon did
+    output: str = ""  # the file that its batch script writes to
     verdict: Verdict = Verdict.IDLE
     unknown_reason: str = ""
     ports: tuple[PortId, ...] = ()
@@ -131,8 +124,31 @@ class JobState(Record, frozen=True):
         return {label: value for label, value in labels.items() if label in shown}
 
 
+class JobStep(Record, frozen=True):
+    """One set of ranks, from its start until it has gone."""
+
+    name: str  # the scheduler's, if it has steps
+    verdict: Verdict
+    seconds: float
+    rdma_bytes: int  # both directions together
+    tcp_bytes: int  # to and from its peers
+    causes: tuple[Finding, ...] = ()
+
+
+class Life(Record, frozen=True):
+    """Since the job was first seen."""
+
+    verdict: Verdict = Verdict.IDLE
+    causes: tuple[Finding, ...] = ()
+    seconds: Mapping[Verdict, float] = {}
+    fallback_seconds: tuple[tuple[str, str, float], ...] = ()  # by main cause and actor
+    steps: tuple[JobStep, ...] = ()
+    steps_left_out: int = 0
+
+
 class JobView(Record, frozen=True):
     state: JobState
+    life: Life = Life()
     seconds: float = 0  # since it was first seen, until it ended
     rdma: tuple[RdmaBytes, ...] = ()
     possible: tuple[RdmaBytes, ...] = ()  # shared bytes that could be its own
@@ -141,6 +157,10 @@ class JobView(Record, frozen=True):
     tcp: tuple[TcpBytes, ...] = ()
     peers: tuple[str, ...] = ()  # the first few
     link_errors: tuple[tuple[PortId, str, int], ...] = ()
+    peaks: tuple[
+        tuple[PortId, float, float], ...
+    ] = ()  # its highest rate in either direction, and the link's rate
+    port_problems: tuple[tuple[PortId, str, float], ...] = ()  # and their seconds
     first_traffic_after: float | None = None
     quiet_seconds: float | None = None
 

@@ -1,6 +1,7 @@
 """Jobs and their processes, as they were read."""
 
 import re
+from collections.abc import Mapping
 
 from ibexporter.model.records import Record
 
@@ -29,6 +30,8 @@ class Process(Record, frozen=True):
     # Changes whenever the runtime may have. If it has not, `runtime` is left out.
     version: int = 0
     runtime: Runtime | None = None
+    output: str = ""  # of a batch script: the file that its standard output goes to
+    is_cut_short: bool = False  # by a limit
 
 
 class Hints(Record, frozen=True):
@@ -56,6 +59,9 @@ class JobReading(Record, frozen=True):
     pids: tuple[int, ...] = ()  # known even where the processes cannot be read
     processes: tuple[Process, ...] = ()
     cgroup_ids: frozenset[int] = frozenset()
+    steps: Mapping[int, str] = {}  # of each process, where the scheduler has them
+    output: str = ""  # the file that its batch script writes to
+    is_cut_short: bool = False  # by a limit
     exempt: bool = False
     # Whether it was running before the first sample, so that its earlier bytes are not ours to count.
     predates: bool = False

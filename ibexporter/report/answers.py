@@ -3,6 +3,8 @@
 import socket
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ibexporter.model.observation import SourceStatus
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
@@ -62,6 +64,9 @@ def _about_job(job_id: str, snapshot: Snapshot, caller: int) -> Answer:
         matches = [job for job in visible if not job.state.ended] or visible[-1:]
     else:
         matches = [job for job in snapshot.jobs if job.state.id == job_id]
+        if matches and matches[0].state.uid is None and caller:
+            # Nothing of its user's has been read, so nobody knows whose it is, and there is nothing to keep private.
+            return Answer(job=report_on(replace(matches[0], peers=()), snapshot))
         # A job can claim any array ID, so that counts only among the caller's own.
         matches = matches or [
             job for job in visible if job_id in (job.state.hints.array_id, job.state.id.partition(".")[0])

@@ -5,8 +5,10 @@ from typing import IO
 from rich.table import Table
 from rich.text import Text
 
+from ibexporter.analysis.job.causes.case import OPERATOR
 from ibexporter.model.records import RX, TX
-from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, JobView, Requested, Verdict
+from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, JobView, Life, Requested
+from ibexporter.model.verdicts import Verdict
 from ibexporter.report.answers import JobReport
 from ibexporter.report.terminal import VERDICT_STYLES, Terminal, duration, labelled, rate, size, table, text
 
@@ -26,7 +28,7 @@ MEANINGS = {
 INTERFACES = {"ipoib": "IPoIB", "roce": "RoCE NIC's IP", "ethernet": "Ethernet"}
 
 
-def show(report: JobReport, file: IO[str], as_json: bool) -> None:
+def show(report: JobReport, file: IO[str], as_json: bool, knows_other_nodes: bool = True) -> None:
     terminal = Terminal(file)
     if as_json:
         terminal.show_json(_flat(report))
@@ -35,10 +37,23 @@ def show(report: JobReport, file: IO[str], as_json: bool) -> None:
     subject = state.id if state.scheduler == "command" else f"Job {state.id}"
     name = f" ({state.hints.name})" if state.hints.name and state.scheduler != "command" else ""
     heading = text(f"{subject}{name} on {report.node}{', simulated' if report.simulated else ''}: ", "bold")
-    heading.append(state.verdict.value, VERDICT_STYLES.get(state.verdict, "bold"))
+    heading.append(job.life.verdict.value, VERDICT_STYLES.get(job.life.verdict, "bold"))
     terminal.show(heading, text(_meaning(job)))
-    for finding in state.causes:
-        _show_finding(terminal, "Cause", finding)
+    if state.is_partial:
+        terminal.show(
+            text(
+                f"It began earlier. This covers only the {duration(job.seconds)} that it was watched for.",
+                "yellow",
+            )
+        )
+    if len(job.life.steps) > 1:
+        terminal.show("", _steps(job.life))
+    for finding in job.life.causes:
+        _show_finding(terminal, "Cause", finding, is_sure=knows_other_nodes or finding.actor == OPERATOR)
+    if job.life.causes and not knows_other_nodes:
+        caveat = "A dead link on any other node of the job would put it on TCP too."
+        advice = f"`ibexporter report {state.id}` covers them all."
+        terminal.show("", text(f"{caveat} This is only what {report.node} can see. {advice}"))
     for finding in state.request_faults:
         _show_finding(terminal, "Request", finding)
     if job.rdma or job.possible or job.tcp:
@@ -48,21 +63,45 @@ def show(report: JobReport, file: IO[str], as_json: bool) -> None:
 
 def _meaning(job: JobView) -> str:
     state = job.state
-    if state.verdict is Verdict.UNKNOWN:
-        return UNKNOWN_REASONS.get(state.unknown_reason, state.unknown_reason)
-    meaning = MEANINGS[state.verdict]
-    if state.verdict is Verdict.LOCAL_ONLY:
+    verdict = job.life.verdict
+    if verdict is Verdict.UNKNOWN:
+        return UNKNOWN_REASONS.get(state.unknown_reason, "For a time, the job could not be judged.")
+    if state.verdict not in (verdict, Verdict.IDLE):
+        last = "At its end it was" if state.ended else "Now it is"
+        return f"It was {verdict} for {duration(job.life.seconds[verdict])}. {last} {state.verdict}."
+    meaning = MEANINGS[verdict]
+    if verdict is Verdict.LOCAL_ONLY:
         ways = {"shared memory": state.ranks_on_shared_memory, "the adapter's loopback": job.rdma}
         if used := [way for way, evidence in ways.items() if evidence]:
             return f"{meaning} It uses {' and '.join(used)}."
     return meaning
 
 
-def _show_finding(terminal: Terminal, label: str, finding: Finding) -> None:
-    title = text(finding.code, "bold").append(f" (for the {finding.actor} to fix)", "not bold")
+def _show_finding(terminal: Terminal, label: str, finding: Finding, is_sure: bool = True) -> None:
+    title = text(finding.code, "bold").append(
+        f" (for the {finding.actor} to fix)" if is_sure else " (on this node)", "not bold"
+    )
     rows = (label, title), ("", text(finding.evidence)), ("Fix", text(finding.fix))
     terminal.show("", labelled(LABEL_WIDTH, *rows))
     terminal.show_commands(finding.commands, LABEL_WIDTH + 2)
+
+
+def _steps(life: Life) -> Table:
+    rows = table("Step", "Verdict", ">Time", ">RDMA", ">Peer TCP", "Cause")
+    for step in life.steps:
+        verdict = text(step.verdict, VERDICT_STYLES.get(step.verdict, ""))
+        cause = step.causes[0].code if step.causes else ""
+        rows.add_row(
+            text(step.name or "-"),
+            verdict,
+            duration(step.seconds),
+            size(step.rdma_bytes),
+            size(step.tcp_bytes),
+            cause,
+        )
+    if life.steps_left_out:
+        rows.add_row(f"{life.steps_left_out} more")
+    return rows
 
 
 def _traffic(report: JobReport) -> Table:
@@ -161,9 +200,15 @@ def _flat(report: JobReport) -> dict[str, object]:
         "simulated": report.simulated,
         "ended": state.ended,
         "seconds": round(job.seconds, 1),
-        "verdict": state.verdict,
+        "partial": state.is_partial,
+        "verdict": job.life.verdict,
+        "current_verdict": state.verdict,
+        "seconds_by_verdict": {
+            verdict.value: round(seconds, 1) for verdict, seconds in job.life.seconds.items()
+        },
+        "steps": job.life.steps,
         "unknown_reason": state.unknown_reason or None,
-        "causes": state.causes,
+        "causes": job.life.causes,
         "stacks": state.stacks,
         "ranks": state.ranks,
         "ranks_on_shared_memory": state.ranks_on_shared_memory,

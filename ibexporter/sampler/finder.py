@@ -73,7 +73,12 @@ class JobFinder:
         for path, (scheduler, name, inode) in sorted(walk.jobs.items()):
             if path not in self._hosts:
                 earlier = jobs.get((scheduler.name, name), Job(scheduler, name, inode))
-                jobs[scheduler.name, name] = Job(scheduler, name, earlier.run, (*earlier.cgroups, path))
+                steps = earlier.steps.union(
+                    e.name for e in (subdirectories(path) if scheduler.step_prefix else ())
+                )
+                jobs[scheduler.name, name] = Job(
+                    scheduler, name, earlier.run, (*earlier.cgroups, path), steps=steps
+                )
         return list(jobs.values())
 
     def _walk(self, tops: Iterable[str], thorough: bool) -> _Walk:

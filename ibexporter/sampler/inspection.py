@@ -18,8 +18,8 @@ from ibexporter.model.workload import Hints, JobReading, Process, Runtime
 from ibexporter.sampler.workers import STALE_SECONDS
 from ibexporter.schedulers.base import Job, Place
 
-# Ranks mostly have the same settings and libraries. A job with more variety than this keeps only the first.
-MOST_RUNTIMES = 64
+# Ranks mostly have the same settings and libraries, or one set for each rail.
+MOST_RUNTIMES = 512
 MOST_HOST_LISTS = 10
 LONGEST_LABEL = 128
 # However many of one user's jobs are stuck, they tie up only this many threads.
@@ -46,7 +46,7 @@ class Inspection:
         if job.cgroups:
             members = self._tree.members(job.cgroups, scheduler.supervisor_cgroup)
         else:
-            members = Members(job.pids[:MOST_PROCESSES])
+            members = Members(job.pids[:MOST_PROCESSES], is_cut_short=len(job.pids) > MOST_PROCESSES)
         if not members.pids and not members.supervisors:
             return Inspected(None)
         job_id = before.id or scheduler.resolve_id(job.name, members, self._place)
@@ -79,8 +79,13 @@ class Inspection:
             return replace(before, obstacle="inspector_unreachable")
         processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
 
-        # The scheduler may start something of root's in the job before anything of the user's.
-        uids = [uid for uid in (before.uid, *(process.uid for process in processes)) if uid is not None]
+        # The scheduler may start something of root's in the job, with none of the job's variables.
+        own = (
+            p
+            for p in processes
+            if p.uid or not scheduler.step_prefix or (p.runtime and p.runtime.environment)
+        )
+        uids = [uid for uid in (before.uid, *(process.uid for process in own)) if uid is not None]
         uid = next(filter(None, uids), 0) if uids else None
         user = before.user if uid == before.uid else _user_name(uid)
         hints = before.hints
@@ -88,15 +93,22 @@ class Inspection:
             hints = _merge(hints, scheduler.trusted_hints(job.name, self._place))
         for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
             hints = _merge(hints, scheduler.hints(runtime.environment))
-        owned = [process for process in processes if process.uid == uid]
+        owned = [process for process in processes if uid in (process.uid, None)]
         unreadable = bool(owned) and not any(process.readable for process in owned)
         hidden = bool(members.pids) and not fresh and before.uid is None
+        prefix = scheduler.step_prefix
         return replace(
             before,
             uid=uid,
             user=user,
             hints=hints,
             processes=processes,
+            steps={pid: as_text(name).removeprefix(prefix) for pid, name in members.branches.items()}
+            if prefix
+            else {},
+            output=before.output or next((p.output for p in owned if p.output.startswith("/")), ""),
+            is_cut_short=members.is_cut_short
+            or any(p.is_cut_short or (p.readable and not p.runtime) for p in processes),
             exempt=self._is_exempt(before.id, uid, user),
             obstacle="no_permission" if unreadable else "processes_hidden" if hidden else "",
         )
@@ -124,7 +136,9 @@ def _with_runtimes(fresh: Sequence[Process], known: Mapping[int, Process]) -> tu
         )
         if runtime and runtime not in distinct and len(distinct) < MOST_RUNTIMES:
             distinct.append(runtime)
-        processes.append(replace(process, runtime=next((r for r in distinct if r == runtime), None)))
+        shared = next((r for r in distinct if r == runtime), None)
+        is_cut_short = process.is_cut_short or bool(earlier and earlier.is_cut_short and not process.runtime)
+        processes.append(replace(process, runtime=shared, is_cut_short=is_cut_short))
     return tuple(processes)
 
 

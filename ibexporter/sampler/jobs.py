@@ -34,6 +34,7 @@ class _Entry:
     reading: JobReading
     first_seen: float
     source: Source[Inspected] = field(default_factory=lambda: Source("processes"))
+    young_since: float = -math.inf
     read_at: float = -math.inf
     is_empty: bool = False
     prompted: bool = False
@@ -43,10 +44,13 @@ class _Entry:
         cost = min(self.source.duration, LONGEST_COST)
         waited = now - self.read_at + 0.1
         if self.prompted:
-            backed_off = cost * min(5 << self.prompts, 1 / PROMPTED_SHARE)
+            backed_off = cost * min((2 << self.prompts) - 1, 1 / PROMPTED_SHARE)
             return waited >= min(backed_off, max(PROMPTED_PAUSE, 20 * cost))
         # A young job is still starting its ranks.
-        young = max((now - self.first_seen) / 2, 50 * cost)
+        young = max(
+            (now - max(self.first_seen, self.young_since)) / 2,
+            min(50 * cost, max(PROMPTED_PAUSE / 2, 2 * cost)),
+        )
         return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)
 
 
@@ -77,6 +81,8 @@ class JobSampler:
             blank = JobReading("", job.scheduler.name, job.run, predates=self.found is None)
             entry = self._entries[key] = before.get(key) or _Entry(job, blank, now, prompted=True)
             entry.prompted |= entry.job != job
+            if job.steps - entry.job.steps:  # as if it were a new job
+                entry.young_since, entry.prompts = now, 0
             entry.job = job
         self.found = found
 

@@ -27,6 +27,8 @@ class Scheduler:
     home: re.Pattern[str] = NOWHERE
     # Matches, below a job's cgroup, one that holds only the scheduler's own processes.
     supervisor_cgroup: re.Pattern[str] = NOWHERE
+    # What the name of each step's cgroup, just below the job's, begins with.
+    step_prefix: str = ""
     # Programs that have children only while they run jobs.
     supervisors: tuple[str, ...] = ()
     # Whether another scheduler may run inside one of its jobs.
@@ -46,6 +48,7 @@ class Job(Record, frozen=True):
     run: int  # differs when a job is requeued under the same name
     cgroups: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
+    steps: frozenset[str] = frozenset()
 
 
 class Found(Record, frozen=True):

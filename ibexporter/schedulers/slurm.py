@@ -59,6 +59,7 @@ SLURM = Scheduler(
     job=re.compile(rf"(?:{_V1_HOME}/uid_\d+/job_|{_V2_HOME}/(?:job_|(?=s)))(?P<id>\d+|{_SLUID})$"),
     home=re.compile(f"(?:{_V1_HOME}|{_V2_HOME})$"),
     supervisor_cgroup=re.compile(r"/step_[^/]+/slurm"),
+    step_prefix="step_",
     supervisors=(STEP_DAEMON,),
     resolve_id=_resolve_id,
     hints=_hints,

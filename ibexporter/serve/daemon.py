@@ -113,9 +113,12 @@ def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:
         "job_id": state.id,
         "scheduler": state.scheduler,
         **state.private_labels(shown_labels),
-        "verdict": state.verdict,
-        "causes": [cause.code for cause in state.causes],
+        "verdict": job.life.verdict,
+        "causes": [cause.code for cause in job.life.causes],
         "seconds": round(job.seconds),
+        "seconds_by_verdict": {verdict: round(seconds) for verdict, seconds in job.life.seconds.items()},
+        "steps": [{"name": step.name, "verdict": step.verdict} for step in job.life.steps],
+        "partial": state.is_partial,
         **{
             f"{kind}_{word}_bytes": sum(amount[direction] for amount in amounts)
             for kind, amounts in totals.items()

@@ -33,6 +33,7 @@ def bed(tmp_path_factory):
         bed.job(2, holds=port)
         bed.verdict_becomes(2, "rdma")
         port.counters(symbol_error=7)
+        wait_for(lambda: bed.scrape().value("ib_symbol_error_total"), every=0.3)
         bed.verdict_becomes(1, "tcp_fallback")
         bed.run = lambda *arguments, **options: daemon.run(
             *arguments, "--path.socket", bed.socket, prefix=bed.inside, **options

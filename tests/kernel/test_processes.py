@@ -3,6 +3,7 @@
 import os
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -72,3 +73,20 @@ def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
 def test_an_oversized_host_list_is_dropped_whole_not_cut():
     data = b"SLURM_JOB_NODELIST=" + b"n1," * 30_000 + b"\0UCX_TLS=" + b"x" * 9000 + b"\0"
     assert processes.parse_environment(data) == {"UCX_TLS": "x" * processes.VALUE_LIMIT}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "lines", "descriptors"), [(1, 60_000, 1), (128, 20_000, 1), (256, 1, 1200)]
+)
+def test_ranks_of_ordinary_size_are_read_whole(tree, ranks, lines, descriptors):
+    padding = f"/{'site-packages/' * 10}libtorch_cuda.so"
+    tree.process(1000, mapped=[padding] * lines + ["/lib/libmpi.so.40"])
+    for number in range(descriptors):
+        (tree.proc / f"1000/fd/{number}").symlink_to(f"socket:[{number}]")
+    for pid in range(1001, 1000 + ranks):
+        (tree.proc / str(pid)).symlink_to("1000")
+    read = ProcessReader(str(tree.proc)).read_all(dict.fromkeys(range(1000, 1000 + ranks), 0))
+    assert len(read) == ranks
+    assert {(p.runtime.mapped, len(p.sockets), p.is_cut_short) for p in read} == {
+        (("/lib/libmpi.so.40",), descriptors, False)
+    }

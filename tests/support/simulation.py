@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import msgspec
 
+from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
 from ibexporter.demo.flows import Flow, Kind
 from ibexporter.demo.simulation import MPI, PYTORCH, UCX, VERBS, Simulation
@@ -18,8 +19,10 @@ STACKS = {"ucx": UCX, "verbs": MPI + VERBS, "nccl": PYTORCH + VERBS, "mpi": MPI,
 
 
 class Node(Simulation):
-    def __init__(self, seed=0, rails=1, mtu=4096, gigabits=400, budget=200, query_seconds=0.0002, **device):
-        super().__init__(seed, msgspec.convert({"sampling": {"queue_pairs_per_second": budget}}, Config))
+    def __init__(
+        self, seed=0, rails=1, mtu=4096, gigabits=400, budget=200, query_seconds=0.0002, now=1000, **device
+    ):
+        super().__init__(seed, msgspec.convert({"sampling": {"queue_pairs_per_second": budget}}, Config), now)
         device = {"allows_hiding": True, "numbers_packets": True} | device
         for rail in range(rails):
             adapter = self.plug_in(
@@ -51,6 +54,12 @@ class Node(Simulation):
             self.verdicts[job.state.id].append(job.state.verdict.value)
         return self.snapshot
 
+    def restart(self):
+        """The daemon does, and the jobs go on."""
+        self._analyzer = Analyzer(self._settings.peers)
+        for job in self.jobs.values():
+            job.reading = msgspec.structs.replace(job.reading, predates=True)
+
     def run(self, seconds):
         for _ in range(seconds):
             self.tick()
@@ -69,10 +78,11 @@ class Node(Simulation):
 
     def play(self, seconds=45):
         """Jobs connect, move their data, and stop for long enough that every byte is settled."""
+        deadline = self.now + 10_000
         self.rest(5).run(seconds).rest(2)
         while any(any(port.pending) for port in self.snapshot.traffic):
             self.rest(5)
-            assert self.now < 10_000
+            assert self.now < deadline
         return self
 
     @contextlib.contextmanager

@@ -8,7 +8,7 @@ from ibexporter.analysis.rdma.payouts import PACKETS, POSSIBLE
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair, add
-from ibexporter.model.snapshot import JobView, LaneBytes, Rates, RdmaBytes, TcpBytes
+from ibexporter.model.snapshot import JobView, LaneBytes, PortState, Rates, RdmaBytes, TcpBytes
 
 RATE_SECONDS = 2.5
 
@@ -18,12 +18,23 @@ class Totals:
         self._rdma: dict[tuple[PortId, str], Pair] = {}  # by the kind of account
         self._lanes: dict[tuple[PortId, str], Pair] = {}
         self._link_errors: dict[tuple[PortId, str], int] = {}
+        self._peaks: dict[PortId, tuple[float, float]] = {}
+        self._problems: dict[tuple[PortId, str], float] = {}
+        self.rdma_bytes = 0  # both directions together
         self._rated_at = now
         self._at_rating: dict[object, Pair] = {}
         self._rates: dict[object, Rates] = {}
 
     def credit(self, port: PortId, kind: str, amount: Pair) -> None:
         self._rdma[port, kind] = add(self._rdma.get((port, kind), (0, 0)), amount)
+        self.rdma_bytes += sum(amount) if kind not in (POSSIBLE, PACKETS) else 0
+
+    def note_rate(self, port: PortId, rate: float, link_rate: float) -> None:
+        self._peaks[port] = max(rate, self._peaks.get(port, (0, 0))[0]), link_rate
+
+    def count_problems(self, port: PortState, seconds: float) -> None:
+        for problem in port.problems:
+            self._problems[port.id, problem] = self._problems.get((port.id, problem), 0) + seconds
 
     def credit_lanes(self, port: PortId, lanes: Mapping[str, Pair]) -> None:
         for lane, amount in lanes.items():
@@ -48,6 +59,8 @@ class Totals:
                 TcpBytes(*key, account.kinds[key[1]], amount, self._rates.get(key, (0, 0)))
                 for key, amount in tcp.items()
             ),
+            peaks=tuple((port, *rates) for port, rates in self._peaks.items()),
+            port_problems=tuple((*key, seconds) for key, seconds in self._problems.items()),
             link_errors=tuple((*key, number) for key, number in self._link_errors.items()),
         )
 

@@ -1,13 +1,17 @@
 """Follows one job from its first sight to a little after its end."""
 
 import ipaddress
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes
 from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NCCL, NO_RUNTIME, RCCL, Profile, Role, build_profile, library
 from ibexporter.analysis.job.requests import check_requests
 from ibexporter.analysis.job.totals import Totals
@@ -16,16 +20,54 @@ from ibexporter.analysis.rdma.owners import Claimant
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
-from ibexporter.model.snapshot import (
-    Finding,
-    JobState,
-    JobView,
-    PortState,
-    Verdict,
-)
+from ibexporter.model.records import Record
+from ibexporter.model.snapshot import Finding, JobState, JobView, PortState
+from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import JobReading
 
 PEERS_SHOWN = 8
+# A step's verdict is shown for this long after its ranks have gone, unless the next step shows its own.
+VERDICT_LINGERS = 60
+TICKS_PER_SECOND = 100
+# Past a limit, what was not read could change any other verdict.
+CONVICTIONS = (Verdict.TCP_FALLBACK, Verdict.MIXED)
+
+
+class NodeView(Record, frozen=True):
+    """The node, as one job's verdict sees it at one sample."""
+
+    now: float
+    ports: Sequence[PortState]
+    has_adapter: bool
+    sockets_were_read: bool
+    sockets_obstacle: str
+
+
+class Ruling(NamedTuple):
+    verdict: Verdict = Verdict.IDLE
+    unknown_reason: str = ""
+    causes: tuple[Finding, ...] = ()
+
+
+@dataclass
+class _Times:
+    began: float
+    counted: float
+    sockets_read: float
+    traffic: tuple[float, float] | None = None  # the first and the last
+
+
+@dataclass
+class _Ranks:
+    """Those that are being judged, which may have gone a moment ago."""
+
+    identities: frozenset[tuple[int, int]] = frozenset()
+    gone_at: float | None = None
+    case: Case = field(default_factory=lambda: Case((), NO_RUNTIME, (), holds_device=False))
+    basis: tuple[object, ...] = ()
+    ruling: Ruling = field(default_factory=Ruling)
+    # What the ranks before them were found to do, and until when that is shown.
+    before: tuple[Ruling, float] = field(default_factory=lambda: (Ruling(), -math.inf))
 
 
 class JobTracker:
@@ -39,28 +81,29 @@ class JobTracker:
         # For each port on which it has resources: the bytes there that may yet prove to be its own.
         self.undecided: dict[PortId, int] = {}
         self.ended_at: float | None = None
-        self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3))
-        self._ranks: frozenset[tuple[int, int]] = frozenset()
-        self._began = self._judged_at = now
-        self._traffic_times: tuple[float, float] | None = None  # the first and the last
-        self._basis: tuple[object, ...] = ()
-        self._case = Case((), self.profile.runtime, (), holds_device=False)
+        self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3), is_partial=reading.predates)
+        self._lifetime = Lifetime()
+        self._times = _Times(now, now, now)
+        self._ranks = _Ranks()
 
-    def see(self, reading: JobReading) -> None:
+    def see(self, reading: JobReading, now: float) -> None:
         if self.ended_at is not None or reading.run != self.reading.run:  # requeued
-            self.judge, self.ended_at = Judge(), None
+            self.judge, self.ended_at, self._times.counted = Judge(), None, now
             self.tcp.peers.addresses.clear()
         self.profile = build_profile(reading.processes, reading.uid)
-        if self.profile.ranks:
-            if self._ranks and self._ranks.isdisjoint(self.profile.ranks):
-                self.judge.start_over()
-            self._ranks = self.profile.ranks
         if reading.hints.host_lists != self.reading.hints.host_lists:
             self.tcp.peers.set_hosts(HostList(reading.hints.host_lists))
         nodes, spans_nodes = reading.hints.nodes, self.profile.spans_nodes
         if nodes or spans_nodes is not None:
             self.tcp.peers.spans_nodes = (nodes or 1) > 1 or bool(spans_nodes)
         self.reading = reading
+        ranks = self._ranks
+        if not ranks.identities.isdisjoint(self.profile.ranks):
+            ranks.identities, ranks.gone_at = self.profile.ranks, None
+        elif ranks.identities and ranks.gone_at is None:
+            ranks.gone_at = now
+        elif not ranks.identities and self.profile.ranks:
+            self._next_step()
 
     @property
     def is_single_node(self) -> bool:
@@ -68,97 +111,131 @@ class JobTracker:
         return self.tcp.peers.spans_nodes is False and not self.tcp.peers.addresses
 
     def claim(self) -> Claimant:
-        is_unreadable = bool(self.reading.obstacle)
-        profile = self.profile
+        profile, is_unreadable = self.profile, bool(self.reading.obstacle)
+        can_hide = profile.can_hide or is_unreadable
         return Claimant(
-            profile.device_files,
-            profile.can_hide or is_unreadable,
-            self.is_single_node,
-            is_unreadable,
-            self.judge.wants_proof,
+            profile.device_files, can_hide, self.is_single_node, is_unreadable, self.judge.wants_proof
         )
 
-    def see_sockets(self, now: float) -> None:
-        """Hands the judge the TCP that has moved since the last call."""
-        seconds, self._judged_at = now - self._judged_at, now
-        self.judge.see(max(seconds, 0.1), self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER))
-
-    def weigh(self, now: float, has_adapter: bool) -> None:
-        if self.judge.decide(sum(self.undecided.values()), self._circumstances(has_adapter)):
-            self._traffic_times = (self._traffic_times or (now, now))[0], now
-
-    def end(self, now: float, has_adapter: bool) -> None:
-        circumstances = self._circumstances(has_adapter)
-        self.judge.decide(0, circumstances)
-        self.judge.conclude(circumstances)
-        self.ended_at = now
-        self.ports = frozenset()
-
-    def _circumstances(self, has_adapter: bool) -> Circumstances:
-        stacks = self.profile.stacks
+    def update(self, node: NodeView, has_ended: bool) -> None:
+        """Brings the verdict, what explains it and the job's record up to date."""
+        now, times, ranks = node.now, self._times, self._ranks
+        stacks = ranks.case.stacks
         runs_only_mpi = bool(stacks) and NCCL not in stacks and RCCL not in stacks
-        return Circumstances(self.reading.exempt or not has_adapter, bool(self.undecided), runs_only_mpi)
-
-    def conclude(self, ports: Sequence[PortState], sockets_obstacle: str) -> None:
-        """Brings the verdict and what explains it up to date."""
-        verdict, reason = self._verdict(sockets_obstacle)
-        basis = (verdict, reason, self.reading, self.ports, ports, self.ended_at)
-        if basis == self._basis:
-            return
-        self._basis = basis
-        state, reading, profile = self.state, self.reading, self.profile
-        # Once the ranks have gone, what they showed still stands.
-        if self.ended_at is None and (profile.ranks or not state.ranks) and profile.runtime is not NO_RUNTIME:
-            self._case = Case(profile.stacks, profile.runtime, ports, bool(self.ports))
-            held = [port for port in ports if port.id in self.ports]
-            requested, faults = check_requests(
-                Case(profile.stacks, profile.runtime, held or ports, bool(held))
-            )
-            state = replace(
-                state,
-                stacks=profile.stacks,
-                can_hide=profile.can_hide,
-                ucx_avoids_devx=bool(library(profile.runtime, "libuct_ib")) and not profile.can_hide,
-                ranks=max(len(profile.ranks), state.ranks),
-                ranks_on_shared_memory=max(profile.ranks_on_shared_memory, state.ranks_on_shared_memory),
-                requested=requested if profile.ranks else (),
-                request_faults=faults if profile.ranks else (),
-            )
-        self.state = replace(
-            state,
-            uid=reading.uid,
-            user=reading.user,
-            hints=replace(reading.hints, host_lists=()),
-            ended=self.ended_at is not None,
-            verdict=verdict,
-            unknown_reason=reason,
-            ports=tuple(sorted(self.ports)),
-            causes=self._causes(verdict),
+        circumstances = Circumstances(
+            self.reading.exempt or not node.has_adapter, bool(self.undecided), runs_only_mpi
         )
+        is_read = node.sockets_were_read or bool(node.sockets_obstacle) or has_ended
+        if is_read:
+            seconds, times.sockets_read = max(now - times.sockets_read, 0.1), now
+            self.judge.see(seconds, self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER))
+        # The last bytes of ranks that have gone come with the next reading of the sockets.
+        is_over = has_ended or (
+            is_read and ranks.gone_at is not None and (now > ranks.gone_at or bool(self.profile.ranks))
+        )
+        if self.judge.decide(0 if is_over else sum(self.undecided.values()), circumstances):
+            times.traffic = (times.traffic or (now, now))[0], now
+        if self.tcp.earlier_rank_bytes and ranks.identities:
+            age = now - min(started for _, started in ranks.identities) / TICKS_PER_SECOND
+            self.judge.recall(self.tcp.earlier_rank_bytes, age, circumstances)
+        if is_over:
+            self.judge.conclude(circumstances)
+        self._rule(node, has_ended)
+        self._count(node, is_deciding=self.judge.is_deciding and not has_ended)
+
+        if is_over:
+            if self.judge.verdict is not Verdict.IDLE:
+                ranks.before = ranks.ruling, now + VERDICT_LINGERS
+            self.judge.start_over()
+            self.tcp.earlier_rank_bytes = 0
+            self._next_step(has_ended)
+        if has_ended:
+            self.ended_at, self.ports = now, frozenset()
+        self._show(now)
 
     def view(self, now: float) -> JobView:
         until = now if self.ended_at is None else self.ended_at
-        times = self._traffic_times
+        began, traffic = self._times.began, self._times.traffic
         view = JobView(
             self.state,
-            seconds=until - self._began,
+            self._lifetime.life(self.state, self.totals.rdma_bytes, self.tcp.peer_bytes),
+            seconds=until - began,
             peers=tuple(str(ipaddress.ip_address(a)) for a in islice(self.tcp.peers.addresses, PEERS_SHOWN)),
-            first_traffic_after=times and times[0] - self._began,
-            quiet_seconds=times and until - times[1],
+            first_traffic_after=traffic and traffic[0] - began,
+            quiet_seconds=traffic and until - traffic[1],
         )
         return self.totals.fill(view, self.tcp, now)
 
+    def _next_step(self, has_ended: bool = False) -> None:
+        ranks = self._ranks
+        ranks.identities, ranks.gone_at = frozenset() if has_ended else self.profile.ranks, None
+        names = sorted({self.reading.steps.get(pid, "") for pid, _ in ranks.identities})
+        self._lifetime.next_step(
+            "+".join(names[:3]) if names else None, self.totals.rdma_bytes, self.tcp.peer_bytes
+        )
+
+    def _count(self, node: NodeView, is_deciding: bool) -> None:
+        seconds, self._times.counted = node.now - self._times.counted, node.now
+        ruling = self._ranks.ruling
+        self._lifetime.count(seconds, ruling.verdict, ruling.causes, is_deciding)
+        for port in node.ports:
+            # A job on TCP uses no port, and any of them may be the reason.
+            if port.problems and (port.id in self.undecided or ruling.verdict is Verdict.TCP_FALLBACK):
+                self.totals.count_problems(port, seconds)
+
+    def _rule(self, node: NodeView, has_ended: bool) -> None:
+        ranks, profile = self._ranks, self.profile
+        verdict, reason = self._verdict(node.sockets_obstacle)
+        basis = (verdict, reason, self.reading, self.ports, node.ports, ranks.identities)
+        if basis == ranks.basis:
+            return
+        ranks.basis = basis
+        # Once the ranks have gone, what they showed still stands.
+        is_current = not has_ended and ranks.gone_at is None and (profile.ranks or not self.state.ranks)
+        if is_current and profile.runtime is not NO_RUNTIME:
+            ranks.case = Case(profile.stacks, profile.runtime, node.ports, bool(self.ports))
+            self._describe(node.ports)
+        explain = {Verdict.TCP_FALLBACK: causes.explain, Verdict.TCP_BY_DESIGN: causes.explain_design}.get(
+            verdict
+        )
+        ranks.ruling = Ruling(verdict, reason, explain(ranks.case) if explain else ())
+        reading = self.reading
+        hints = replace(reading.hints, host_lists=())
+        self.state = replace(
+            self.state, uid=reading.uid, user=reading.user, hints=hints, output=reading.output
+        )
+
+    def _describe(self, ports: Sequence[PortState]) -> None:
+        state, profile = self.state, self.profile
+        held = [port for port in ports if port.id in self.ports]
+        requested, faults = check_requests(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
+        self.state = replace(
+            state,
+            stacks=profile.stacks,
+            can_hide=profile.can_hide,
+            ucx_avoids_devx=bool(library(profile.runtime, "libuct_ib")) and not profile.can_hide,
+            ranks=max(len(profile.ranks), state.ranks),
+            ranks_on_shared_memory=max(profile.ranks_on_shared_memory, state.ranks_on_shared_memory),
+            requested=requested if profile.ranks else (),
+            request_faults=faults if profile.ranks else (),
+        )
+
+    def _show(self, now: float) -> None:
+        state, ruling, (before, until) = self.state, self._ranks.ruling, self._ranks.before
+        if ruling.verdict is Verdict.IDLE and now < until:
+            ruling = before
+        shown = (ruling, self.ended_at is not None, tuple(sorted(self.ports)))
+        if shown != ((state.verdict, state.unknown_reason, state.causes), state.ended, state.ports):
+            self.state = replace(state, **ruling._asdict(), ended=shown[1], ports=shown[2])
+
     def _verdict(self, sockets_obstacle: str) -> tuple[Verdict, str]:
-        verdict = self.judge.verdict
-        if self.is_single_node and not self.reading.obstacle:
+        verdict, reading = self.judge.verdict, self.reading
+        if reading.is_cut_short and verdict not in CONVICTIONS:
+            return Verdict.UNKNOWN, "too_large"
+        if self.is_single_node and not reading.obstacle:
             return Verdict.LOCAL_ONLY, ""
-        if obstacle := self.reading.obstacle or sockets_obstacle:
+        if obstacle := reading.obstacle or sockets_obstacle:
             return Verdict.UNKNOWN, obstacle
         if verdict is Verdict.IDLE and self.judge.is_in_doubt:
             return Verdict.UNKNOWN, "traffic_unattributable"
         return verdict, ""
-
-    def _causes(self, verdict: Verdict) -> tuple[Finding, ...]:
-        if verdict is Verdict.TCP_FALLBACK:
-            return causes.explain(self._case)
-        return causes.explain_design(self._case) if verdict is Verdict.TCP_BY_DESIGN else ()

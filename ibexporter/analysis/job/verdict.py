@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ibexporter.analysis.rdma.testimony import Testimony
 from ibexporter.analysis.tcp.exchange import SEGMENT_BYTES, Exchange
 from ibexporter.model.records import Record
-from ibexporter.model.snapshot import Verdict
+from ibexporter.model.verdicts import Verdict
 
 WINDOW_SECONDS = 30
 # TCP is heavy from one segment in five milliseconds, and RDMA is active from a twentieth of that.
@@ -74,10 +74,23 @@ class Judge:
         """Whether there is TCP enough that the verdict turns on the job's own queue pairs."""
         return self._since_heavy < WINDOW_SECONDS and not (self.verdict is Verdict.RDMA and self._window)
 
+    @property
+    def is_deciding(self) -> bool:
+        return self.verdict is Verdict.IDLE and (bool(self._window) or len(self._waiting) > 1)
+
     def start_over(self) -> None:
-        """New ranks choose their transport anew. The old verdict stands until they show theirs."""
-        self._window.clear()
-        self._past = _Past()
+        """New ranks choose their transport anew. Steps too short to be judged add up until they can be."""
+        if self.verdict is not Verdict.IDLE:
+            self._window.clear()
+            self._past = _Past()
+        self.verdict, self.is_in_doubt = Verdict.IDLE, False
+
+    def recall(self, rank_bytes: int, seconds: float, circumstances: Circumstances) -> None:
+        """Takes the TCP that ranks, which are `seconds` old, moved before they were first seen."""
+        is_real = rank_bytes >= max(SHORT_JOB_BYTES, ACTIVE_RATE * seconds)
+        # What ranks with resources moved over RDMA in that time is not known.
+        if self.verdict is Verdict.IDLE and is_real and not circumstances.has_resources:
+            self.verdict = Verdict.TCP_BY_DESIGN if circumstances.tcp_is_expected else Verdict.TCP_FALLBACK
 
     def hear(self, testimony: Testimony) -> None:
         self._testimony += testimony

@@ -40,6 +40,10 @@ class PortHistory:
         is_swept = reading.counters is not self._slow.raw
         return interval, self._sweep(device.time, reading.counters) if is_swept else None
 
+    @property
+    def peak(self) -> float:
+        return max(bursts.peak for bursts in self._traffic.bursts)
+
     def state(self, now: float, fastest: Mapping[object, float]) -> PortState:
         reading = self.reading
         return PortState(

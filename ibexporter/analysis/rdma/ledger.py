@@ -17,6 +17,7 @@ from ibexporter.analysis.rdma.payouts import (
     ESTIMATED,
     EXCLUSIVE,
     PACKETS,
+    POSSIBLE,
     UNATTRIBUTED,
     Account,
     Payouts,
@@ -42,6 +43,9 @@ OWN_LANES, OWN_PACKETS = 0.9, 0.99
 class Outcome:
     credits: list[tuple[Account, Pair]] = field(default_factory=list)  # to jobs
     testimony: dict[str, Testimony] = field(default_factory=dict)
+    rates: dict[str, float] = field(
+        default_factory=dict
+    )  # of jobs whose bytes were settled, in the busier direction
     # Bytes on which testimony is still to come.
     undecided: int = 0
 
@@ -139,6 +143,16 @@ class PortLedger:
         if not self._backlog and interval.end >= self._final_at:
             self._final_at = math.inf
         for evidence, amounts in settled:
+            for account, amount in amounts.items():
+                if account.kind != UNATTRIBUTED and account.kind != PACKETS:
+                    rate = (
+                        0
+                        if account.kind == POSSIBLE
+                        else max(amount) / max(evidence.end - evidence.start, 0.1)
+                    )
+                    outcome.rates[account.name] = max(
+                        min(rate, port.peak), outcome.rates.get(account.name, 0)
+                    )
             self._payouts.add(amounts, by=interval.start + min(evidence.end - evidence.start, LONGEST_WAIT))
         self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
 

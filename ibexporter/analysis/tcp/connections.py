@@ -26,6 +26,7 @@ class TcpAccount:
     def __init__(self, predates: bool) -> None:
         self.predates = predates
         self.peers = Peers()
+        self.earlier_rank_bytes = 0  # to its other nodes, before the first dump
         self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
         self.kinds: dict[str, str] = {}  # of each interface
         # To the job's other nodes, since the verdict last looked.
@@ -37,6 +38,10 @@ class TcpAccount:
             interface = "other"
         self.kinds[interface] = kind
         return self.totals.setdefault((peer, interface), [0, 0])
+
+    @property
+    def peer_bytes(self) -> int:
+        return sum(sum(total) for (peer, _), total in self.totals.items() if peer == "job")
 
     def take_recent(self, role: Role) -> Exchange:
         taken, self.recent[role] = self.recent[role], Exchange()
@@ -62,6 +67,7 @@ class _Connection:
     received: int = 0
     segments: int = 0
     inherited: bool = False
+    earlier: int = 0  # bytes from before the first dump, until it is known whether they went to a peer
     account: TcpAccount | None = None
     role: Role | None = None
     route: _Route | None = None
@@ -103,7 +109,7 @@ class TcpLedger:
             # A process may load its stack after it has opened a socket.
             if connection.role is None or (has_moved and connection.role is not Role.RANK):
                 has_moved |= self._find_owner(connection, lookup)
-            if has_moved and connection.account:
+            if (has_moved or connection.earlier) and connection.account:
                 route = connection.route or _route(connection, connection.account, now, around)
                 if route:
                     _count(connection, connection.account, route, seconds)
@@ -117,6 +123,8 @@ class TcpLedger:
             connection.account = account
             if connection.inherited and not account.predates:
                 connection.sent = connection.received = connection.segments = 0
+            elif connection.inherited:
+                connection.earlier = connection.sent + connection.received
         if role and account is connection.account:
             connection.role = role
         return is_news
@@ -125,7 +133,8 @@ class TcpLedger:
 def _route(connection: _Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
     """Where a connection's bytes belong. None if it is too early to say."""
     socket, age = connection.socket, now - connection.first_seen
-    if socket.sent + socket.received <= max(2, connection.sent + connection.received):
+    if socket.sent + socket.received <= max(2, connection.sent + connection.received - connection.earlier):
+        connection.earlier = 0
         return None  # nothing new, or only SYN and FIN, which count as a byte each
     is_peer = account.peers.includes(
         socket, age, socket.sent + socket.received - connection.sent - connection.received, around
@@ -152,6 +161,9 @@ def _count(connection: _Connection, account: TcpAccount, route: _Route, seconds:
     connection.segments = socket.segments
     route.total[TX] += sent
     route.total[RX] += received
+    if route.role is Role.RANK:
+        account.earlier_rank_bytes += connection.earlier
+    connection.earlier = 0
     if route.role:
         account.recent[route.role].count(sent + received, segments, seconds)
 

@@ -52,7 +52,8 @@ UNDETERMINED = Rule(
     OPERATOR,
 )
 
-PRECEDENCE = {rule.code: position for position, rule in enumerate((*RULES, UNDETERMINED), start=1)}
+BY_CODE = {rule.code: rule for rule in (*RULES, UNDETERMINED)}
+PRECEDENCE = {code: position for position, code in enumerate(BY_CODE, start=1)}
 
 
 def _finding(rule: Rule, case: Case) -> Finding | None:
