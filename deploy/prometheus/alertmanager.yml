@@ -5,6 +5,10 @@ route:
   group_wait: 30s
   group_interval: 5m
   repeat_interval: 12h
+  routes:
+    # All tasks of an array in one notification.
+    - matchers: [alertname="IBJobTcpFallback"]
+      group_by: [alertname, cluster, submission]
 
 inhibit_rules:
   - source_matchers: [alertname="IBJobTcpFallback"]

@@ -12,6 +12,8 @@ tests:
       - {series: 'ib_job_transport{cluster="bad",instance="n3",job_id="1",verdict="rdma"}', values: 1x8 stale}
       - {series: 'ib_job_main_cause{cluster="bad",instance="n1",job_id="1",cause="undetermined",actor="operator"}', values: 35x8 stale}
       - {series: 'ib_job_main_cause{cluster="bad",instance="n2",job_id="1",cause="nccl_ib_disabled",actor="user"}', values: 5x8 stale}
+      - {series: 'ib_job_info{cluster="bad",instance="n1",job_id="1",partition="gpu",user="user1",array_id="9_2"}', values: 1x8 stale}
+      - {series: 'ib_cause_info{cluster="bad",instance="n2",cause="nccl_ib_disabled",summary="It is off.",fix="Turn it on."}', values: 1x8 stale}
       - {series: 'ib_job_transport{cluster="good",instance="m1",job_id="1",verdict="rdma"}', values: 1x20}
       - {series: 'ib_job_transport{cluster="good",instance="m1",job_id="2",verdict="tcp_by_design"}', values: 1x20}
       - {series: 'ib_job_main_cause{cluster="good",instance="m1",job_id="2",cause="gloo_backend",actor="user"}', values: 9x20}
@@ -20,13 +22,40 @@ tests:
       - alertname: IBJobTcpFallback
         eval_time: 30s
         exp_alerts:
-          - exp_labels: {cluster: bad, job_id: "1", cause: nccl_ib_disabled, actor: user, severity: warning}
+          - exp_labels: {cluster: bad, job_id: "1", submission: "9", cause: nccl_ib_disabled, actor: user, severity: warning}
             exp_annotations:
               summary: Job 1 has fallen back to TCP.
               description: >-
-                It talks over TCP, not RDMA, on 2 node(s). Cause: nccl_ib_disabled.
-                For the evidence and the fix, run `ibexporter job 1` on one of them.
+                It talks over TCP, not RDMA, on 2 node(s). Array task: 9_2. Partition: gpu. User: user1.
+                Cause: nccl_ib_disabled, on n2. It is off. Fix: Turn it on.
+                For more, run `ibexporter report 1`.
+              runbook_url: file:///usr/share/doc/ibexporter/runbooks.md#ibjobtcpfallback
+              dashboard_url: http://localhost:3000/d/ibexporter-job?var-cluster=bad&var-job=1
       - {alertname: IBJobTcpFallback, eval_time: 3m}
+
+  - name: IBJobTcpFallback across a failed scrape, two replicas and a change of labels
+    interval: 15s
+    input_series:
+      - {series: 'ib_devices{instance="n1",replica="a"}', values: 1x3 stale _ 1x20}
+      - {series: 'ib_devices{instance="n1",replica="b"}', values: 1x3 stale _ 1x20}
+      - {series: 'ib_job_transport{instance="n1",replica="a",job_id="1",verdict="tcp_fallback"}', values: 1x3 stale _ 1x4 stale}
+      - {series: 'ib_job_transport{instance="n1",replica="b",job_id="1",verdict="tcp_fallback"}', values: 1x3 stale _ 1x4 stale}
+      - {series: 'ib_job_main_cause{instance="n1",replica="a",job_id="1",cause="undetermined",actor="operator"}', values: 35x3 stale _ 35x4 stale}
+      - {series: 'ib_job_main_cause{instance="n1",replica="b",job_id="1",cause="undetermined",actor="operator"}', values: 35x3 stale _ 35x4 stale}
+      - {series: 'ib_job_info{instance="n1",replica="a",job_id="1"}', values: 1x2 stale}
+      - {series: 'ib_job_info{instance="n1",replica="b",job_id="1",user="user1"}', values: 1x3 stale _ 1x4 stale}
+    promql_expr_test:
+      - expr: count by (submission) (count_over_time(ALERTS{alertname="IBJobTcpFallback",alertstate="firing"}[1h]) == 10)
+        eval_time: 4m
+        exp_samples: [{labels: '{submission="1"}', value: 1}]
+
+  - name: IBJobTcpFallback on a node that stays away
+    interval: 15s
+    input_series:
+      - {series: 'ib_devices{instance="n1"}', values: 1x3 stale}
+      - {series: 'ib_job_transport{instance="n1",job_id="1",verdict="tcp_fallback"}', values: 1x3 stale}
+    alert_rule_test:
+      - {alertname: IBJobTcpFallback, eval_time: 4m}
 
   - name: IBJobMixedTransport
     interval: 1m
@@ -99,6 +128,25 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="IBLinkDown",alertstate="firing"})
         eval_time: 3m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkDown names its jobs, across a failed scrape and two replicas
+    interval: 15s
+    input_series:
+      - {series: 'ib_devices{instance="n1"}', values: 1x5 stale 1x20}
+      - {series: 'ib_port_problem{instance="n1",replica="a",device="d",port="1",problem="down"}', values: 1x5 stale 1x20}
+      - {series: 'ib_port_problem{instance="n1",replica="b",device="d",port="1",problem="down"}', values: 1x5 stale 1x20}
+      - {series: 'ib_job_port_info{instance="n1",job_id="7",device="d",port="1"}', values: 1x2 stale}
+      - {series: 'ib_job_port_info{instance="n1",job_id="8",device="d",port="1"}', values: 1x20}
+      - {series: 'ib_job_port_info{instance="n1",job_id="9",device="other",port="1"}', values: 1x20}
+    alert_rule_test:
+      - alertname: IBLinkDown
+        eval_time: 2m15s
+        exp_alerts:
+          - exp_labels: {instance: n1, device: d, port: "1", severity: critical}
+            exp_annotations:
+              summary: d/1 on n1 is not active.
+              description: The link is down, or no subnet manager has configured it.
+              jobs: 7, 8
 
   - name: IBLinkFlapping
     interval: 1m
@@ -243,3 +291,26 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="IBExporterBlind",alertstate="firing"})
         eval_time: 16m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterMissing
+    interval: 1m
+    input_series:
+      - {series: 'ib_devices{cluster="bad",instance="n1"}', values: 1x3 stale}
+      - {series: 'cluster:ib_rules:time{cluster="bad"}', values: 1x3 stale}
+      - {series: 'ib_devices{cluster="good",instance="n1"}', values: 1x20}
+      - {series: 'cluster:ib_rules:time{cluster="good"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (cluster) (ALERTS{alertname="IBExporterMissing",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{cluster="bad"}', value: 1}]
+
+  - name: IBRecordingRulesMissing
+    interval: 1m
+    input_series:
+      - {series: 'ib_devices{cluster="bad",instance="n1"}', values: 1x20}
+      - {series: 'ib_devices{cluster="good",instance="n1"}', values: 1x20}
+      - {series: 'cluster:ib_rules:time{cluster="good"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (cluster) (ALERTS{alertname="IBRecordingRulesMissing",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{cluster="bad"}', value: 1}]

@@ -1,30 +1,76 @@
-# Each alert has an entry in docs/runbooks.md. None depends on the recording rules.
+# Each alert has an entry in docs/runbooks.md. None depends on recording.yml.
 groups:
   - name: ibexporter-job-alerts
     rules:
+      # Set these to where your people reach Grafana, and the docs/ folder of this project.
+      - record: site:ib_links:info
+        expr: vector(1)
+        labels:
+          grafana: http://localhost:3000
+          manual: file:///usr/share/doc/ibexporter
+
+      # While a node cannot be scraped, what it last said holds for two minutes.
+      - record: instance:ib_job:held
+        expr: |
+          max by (cluster, instance, job_id, measure, verdict, cause, actor, fault, partition, user, array_id) (
+            label_replace({__name__=~"ib_job_(transport|main_cause|request_fault|info)"}, "measure", "$1", "__name__", "ib_job_(.+)")
+          )
+          or max without (replica, prometheus_replica) (last_over_time(instance:ib_job:held[2m]))
+          and on (cluster, instance) last_over_time(ib_devices[2m])
+          unless on (cluster, instance) ib_devices
+      # The ID by which the job was submitted, which an array's tasks share.
+      - record: job_id:ib_submission:one
+        expr: |
+          topk by (cluster, job_id) (1, group by (cluster, job_id, submission) (
+            label_replace(instance:ib_job:held{measure="info", array_id!=""}, "submission", "$1", "array_id", "(.+)_.+")
+          ))
+          or on (cluster, job_id)
+          label_replace(group by (cluster, job_id) (instance:ib_job:held), "submission", "$1", "job_id", "(.+)")
+
       - alert: IBJobTcpFallback
         # One for each job. Where its nodes name different causes, the one that takes precedence is shown.
         expr: |
-          count by (cluster, job_id) (ib_job_transport{verdict="tcp_fallback"})
-          * on (cluster, job_id) group_left (cause, actor)
-          bottomk by (cluster, job_id) (1, min by (cluster, job_id, cause, actor) (
-            ib_job_main_cause and on (cluster, instance, job_id) ib_job_transport{verdict="tcp_fallback"}
-          )) ^ 0
-          or on (cluster, job_id)
-          count by (cluster, job_id) (ib_job_transport{verdict="tcp_fallback"})
+          (
+            count by (cluster, job_id) (group by (cluster, instance, job_id) (instance:ib_job:held{verdict="tcp_fallback"}))
+            * on (cluster, job_id) group_left (cause, actor)
+            bottomk by (cluster, job_id) (1,
+              instance:ib_job:held{measure="main_cause"}
+              and on (cluster, instance, job_id) instance:ib_job:held{verdict="tcp_fallback"}
+            ) ^ 0
+            or on (cluster, job_id)
+            count by (cluster, job_id) (group by (cluster, instance, job_id) (instance:ib_job:held{verdict="tcp_fallback"}))
+          )
+          * on (cluster, job_id) group_left (submission) topk by (cluster, job_id) (1, job_id:ib_submission:one)
         for: 15s
         labels:
           severity: warning
         annotations:
           summary: Job {{ $labels.job_id }} has fallen back to TCP.
           description: >-
-            It talks over TCP, not RDMA, on {{ $value }} node(s). Cause: {{ or $labels.cause "undetermined" }}.
-            For the evidence and the fix, run `ibexporter job {{ $labels.job_id }}` on one of them.
+            {{ $job := printf "cluster=%q, job_id=%q" $labels.cluster $labels.job_id -}}
+            It talks over TCP, not RDMA, on {{ $value }} node(s).
+            {{- with printf "topk(1, instance:ib_job:held{%s, measure='info'})" $job | query }}
+            {{- with . | first }}
+            {{- with .Labels.array_id }} Array task: {{ . }}.{{ end }}
+            {{- with .Labels.partition }} Partition: {{ . }}.{{ end }}
+            {{- with .Labels.user }} User: {{ . }}.{{ end }}
+            {{- end }}{{ end }}
+            Cause: {{ or $labels.cause "undetermined" }}, on
+            {{- range $at, $node := printf "group by (instance) (instance:ib_job:held{%s, verdict='tcp_fallback'}) and on (instance) instance:ib_job:held{%s, cause=%q}" $job $job $labels.cause | query | sortByLabel "instance" }}
+            {{- if lt $at 3 }} {{ reReplaceAll ":[0-9]+$" "" $node.Labels.instance }}{{ else if eq $at 3 }} and more{{ end }}
+            {{- end }}.
+            {{- with printf "topk(1, last_over_time(ib_cause_info{cause=%q}[5m]))" $labels.cause | query }}
+            {{ . | first | label "summary" }} Fix: {{ . | first | label "fix" }}{{ end }}
+            For more, run `ibexporter report {{ $labels.job_id }}`.
+          runbook_url: '{{ with query "site:ib_links:info" }}{{ . | first | label "manual" }}{{ end }}/runbooks.md#ibjobtcpfallback'
+          dashboard_url: >-
+            {{ with query "site:ib_links:info" }}{{ . | first | label "grafana" }}{{ end -}}
+            /d/ibexporter-job?var-cluster={{ urlquery $labels.cluster }}&var-job={{ urlquery $labels.job_id }}
 
       - alert: IBJobMixedTransport
         expr: |
-          count by (cluster, job_id) (ib_job_transport{verdict="mixed"})
-          unless on (cluster, job_id) ib_job_transport{verdict="tcp_fallback"}
+          count by (cluster, job_id) (group by (cluster, instance, job_id) (instance:ib_job:held{verdict="mixed"}))
+          unless on (cluster, job_id) instance:ib_job:held{verdict="tcp_fallback"}
         for: 15m
         labels:
           severity: info
@@ -33,7 +79,7 @@ groups:
           description: On {{ $value }} node(s), TCP carries a real share of the traffic to its other nodes.
 
       - alert: IBJobBadPKey
-        expr: count by (cluster, job_id, fault) (ib_job_request_fault{fault=~"pkey_.+"})
+        expr: count by (cluster, job_id, fault) (group by (cluster, instance, job_id, fault) (instance:ib_job:held{fault=~"pkey_.+"}))
         for: 2m
         labels:
           severity: warning
@@ -45,17 +91,24 @@ groups:
   - name: ibexporter-outlier-alerts
     interval: 1m
     rules:
+      - record: port:ib_job_bytes:rate5m
+        expr: max by (cluster, instance, job_id, device, port, attribution) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
+      - record: instance:ib_job_transport:recent
+        expr: group by (cluster, instance, job_id, verdict) (last_over_time(ib_job_transport[1m]))
+      - record: port:ib_job:recent
+        expr: group by (cluster, instance, job_id, device, port) (last_over_time(ib_job_port_info[1m]))
+
       - alert: IBJobOddNode
         expr: |
           (
-            sum by (cluster, job_id, instance) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
-            or 0 * count by (cluster, job_id, instance) (ib_job_transport)
+            sum by (cluster, job_id, instance) (port:ib_job_bytes:rate5m)
+            or 0 * count by (cluster, job_id, instance) (instance:ib_job_transport:recent)
           )
           / on (cluster, job_id) group_left ()
-          (quantile by (cluster, job_id) (0.5, sum by (cluster, job_id, instance) (rate(ib_job_rdma_transmitted_bytes_total[5m]))) > 1e7)
+          (quantile by (cluster, job_id) (0.5, sum by (cluster, job_id, instance) (port:ib_job_bytes:rate5m)) > 1e7)
           < 0.25
-          and on (cluster, job_id, instance) ib_job_transport{verdict!="unknown"}
-          and on (cluster, job_id) count by (cluster, job_id) (ib_job_transport{verdict="rdma"}) >= 3
+          and on (cluster, job_id, instance) instance:ib_job_transport:recent{verdict!="unknown"}
+          and on (cluster, job_id) count by (cluster, job_id) (instance:ib_job_transport:recent{verdict="rdma"}) >= 3
           unless on (cluster, instance) rate(ib_unattributed_transmitted_bytes_total{reason="shared"}[5m]) > 1e6
         for: 10m
         labels:
@@ -67,15 +120,15 @@ groups:
       - alert: IBJobOddRail
         expr: |
           (
-            sum by (cluster, job_id, instance, device) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
-            or 0 * count by (cluster, job_id, instance, device) (ib_job_port_info)
+            sum by (cluster, job_id, instance, device) (port:ib_job_bytes:rate5m)
+            or 0 * count by (cluster, job_id, instance, device) (port:ib_job:recent)
           )
           / on (cluster, job_id, device) group_left ()
-          (quantile by (cluster, job_id, device) (0.5, sum by (cluster, job_id, instance, device) (rate(ib_job_rdma_transmitted_bytes_total[5m]))) > 1e7)
+          (quantile by (cluster, job_id, device) (0.5, sum by (cluster, job_id, instance, device) (port:ib_job_bytes:rate5m)) > 1e7)
           < 0.25
-          and on (cluster, job_id, instance) count by (cluster, job_id, instance) (ib_job_port_info) > 1
-          and on (cluster, job_id, instance) ib_job_transport{verdict="rdma"}
-          and on (cluster, job_id) count by (cluster, job_id) (ib_job_transport{verdict="rdma"}) >= 3
+          and on (cluster, job_id, instance) count by (cluster, job_id, instance) (port:ib_job:recent) > 1
+          and on (cluster, job_id, instance) instance:ib_job_transport:recent{verdict="rdma"}
+          and on (cluster, job_id) count by (cluster, job_id) (instance:ib_job_transport:recent{verdict="rdma"}) >= 3
           unless on (cluster, instance, device) rate(ib_unattributed_transmitted_bytes_total{reason="shared"}[5m]) > 1e6
         for: 10m
         labels:
@@ -86,63 +139,81 @@ groups:
 
   - name: ibexporter-link-alerts
     rules:
+      # While a node cannot be scraped, what it last said holds for two minutes.
+      - record: port:ib_problem:held
+        expr: |
+          max without (replica, prometheus_replica) (
+            ib_port_problem or last_over_time(port:ib_problem:held[2m])
+            and on (cluster, instance) last_over_time(ib_devices[2m])
+            unless on (cluster, instance) ib_devices
+          )
+
       - alert: IBLinkDown
-        expr: max without (problem) (ib_port_problem{problem=~"down|no_subnet_manager"})
+        expr: max without (problem) (port:ib_problem:held{problem=~"down|no_subnet_manager"})
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is not active."
           description: The link is down, or no subnet manager has configured it.
+          jobs: &jobs_on_the_link >-
+            {{ range $at, $job := printf "group by (job_id) (last_over_time(ib_job_port_info{cluster=%q, instance=%q, device=%q, port=%q}[5m]))" $labels.cluster $labels.instance $labels.device $labels.port | query | sortByLabel "job_id" }}
+            {{- if lt $at 10 }}{{ if $at }}, {{ end }}{{ $job.Labels.job_id }}{{ else if eq $at 10 }} and more{{ end }}
+            {{- else }}none{{ end }}
 
       - alert: IBLinkFlapping
-        expr: ib_port_problem{problem="flapping"}
+        expr: port:ib_problem:held{problem="flapping"}
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} keeps going down."
           description: The link went down at least three times in 15 minutes.
+          jobs: *jobs_on_the_link
 
       - alert: IBLinkDegraded
-        expr: max without (problem) (ib_port_problem{problem=~"below_capability|below_siblings"})
+        expr: max without (problem) (port:ib_problem:held{problem=~"below_capability|below_siblings"})
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is slower than it should be."
           description: The link runs on one lane, or below its own earlier rate, or below its siblings'.
+          jobs: *jobs_on_the_link
 
       - alert: IBPcieLimited
-        expr: ib_port_problem{problem="pcie_limited"}
+        expr: port:ib_problem:held{problem="pcie_limited"}
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is held back by PCIe."
           description: The adapter's PCIe link is too narrow or too slow for the port's rate.
+          jobs: *jobs_on_the_link
 
       - alert: IBLinkErrors
-        expr: ib_port_problem{problem="errors"}
+        expr: port:ib_problem:held{problem="errors"}
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} keeps counting errors."
           description: Its error counters have been rising for 10 minutes.
+          jobs: *jobs_on_the_link
 
       - alert: IBLinkCongested
-        expr: ib_port_problem{problem="congestion"}
+        expr: port:ib_problem:held{problem="congestion"}
         for: 30m
         labels:
           severity: info
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is congested."
           description: For 30 minutes the port has often had to wait before it could send.
+          jobs: *jobs_on_the_link
 
       - alert: IBPfcStorm
         # Paused half the time; or, where the driver counts no time, a flood of pause frames.
         expr: |
-          max without (priority) (
+          max without (priority, replica, prometheus_replica) (
             rate(ib_priority_transmitted_pause_seconds_total[5m]) > 0.5
             or rate(ib_priority_received_pause_seconds_total[5m]) > 0.5
             or (rate(ib_priority_received_pause_frames_total[5m]) > 50000 unless ib_priority_received_pause_seconds_total)
@@ -153,10 +224,14 @@ groups:
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is in a PFC storm."
           description: Priority flow control keeps a priority paused for most of the time.
+          jobs: *jobs_on_the_link
 
       - alert: IBCounterSaturated
         # The wait counter fills within hours on a healthy, busy link.
-        expr: count without (counter) (ib_port_saturated{counter!~"port_xmit_wait|PortVLXmitWait.*"})
+        expr: |
+          count without (counter) (
+            max without (replica, prometheus_replica) (last_over_time(ib_port_saturated{counter!~"port_xmit_wait|PortVLXmitWait.*"}[2m]))
+          )
         for: 15m
         labels:
           severity: info
@@ -167,8 +242,10 @@ groups:
       - alert: IBAdapterLost
         # The second part catches, for an hour, an adapter that did not come back with a reboot.
         expr: |
-          count without (device) (ib_device_lost)
-          or max_over_time(ib_devices[1h]) - ib_devices > 0
+          max without (replica, prometheus_replica) (
+            count without (device) (last_over_time(ib_device_lost[1m]))
+            or max_over_time(ib_devices[1h]) - last_over_time(ib_devices[1m]) > 0
+          )
         for: 2m
         labels:
           severity: critical
@@ -179,7 +256,7 @@ groups:
   - name: ibexporter-exporter-alerts
     rules:
       - alert: IBExporterDown
-        expr: up{job=~".*ibexporter.*"} == 0
+        expr: max without (replica, prometheus_replica) (up{job=~".*ibexporter.*"}) == 0
         for: 5m
         labels:
           severity: warning
@@ -190,8 +267,10 @@ groups:
       - alert: IBExporterStale
         # By whether the timestamp changes, so that a wrong clock on the node does not matter.
         expr: |
-          max without (source, device) (ibexporter_source_stale == 1)
-          or (changes(ibexporter_sample_timestamp_seconds[3m]) == 0 and ibexporter_sample_timestamp_seconds)
+          max without (source, device, replica, prometheus_replica) (
+            last_over_time(ibexporter_source_stale[1m]) == 1
+            or (changes(ibexporter_sample_timestamp_seconds[3m]) == 0 and last_over_time(ibexporter_sample_timestamp_seconds[1m]))
+          )
         for: 5m
         labels:
           severity: warning
@@ -201,10 +280,10 @@ groups:
 
       - alert: IBExporterBlind
         expr: |
-          count without (source, device, job_id, reason, scheduler) (
-            (ibexporter_source_success == 0 unless ibexporter_source_stale == 1)
-            or ib_job_unknown_reason{reason=~"no_permission|inspector_unreachable|processes_hidden|sockets_unreadable"}
-            or ibexporter_unrecognised_processes > 0
+          count without (source, device, job_id, reason, scheduler, replica, prometheus_replica) (
+            (last_over_time(ibexporter_source_success[1m]) == 0 unless last_over_time(ibexporter_source_stale[1m]) == 1)
+            or last_over_time(ib_job_unknown_reason{reason=~"no_permission|inspector_unreachable|processes_hidden|sockets_unreadable"}[1m])
+            or last_over_time(ibexporter_unrecognised_processes[1m]) > 0
           )
         for: 15m
         labels:
@@ -212,3 +291,26 @@ groups:
         annotations:
           summary: ibexporter on {{ $labels.instance }} cannot see all that it needs.
           description: A fallback there could go unnoticed. `ibexporter doctor` on the node says what is missing.
+
+      - alert: IBExporterMissing
+        # No target at all, or none left in a cluster that had some in the last day.
+        expr: |
+          absent(ib_devices)
+          or group by (cluster) (last_over_time(cluster:ib_rules:time[1d])) unless on (cluster) ib_devices
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Prometheus gets nothing from any ibexporter{{ with $labels.cluster }} of {{ . }}{{ end }}.
+          description: No fallback or link fault can be seen. Check the scrape configuration and service discovery.
+
+      - alert: IBRecordingRulesMissing
+        expr: |
+          group by (cluster) (ib_devices) unless on (cluster) cluster:ib_rules:time
+          or group by (cluster) (ib_job_record_info) unless on (cluster) life:ib_job:info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The recording rules of ibexporter are not loaded, or fail.
+          description: Jobs are not being recorded for `ibexporter report`, `ibexporter jobs` and the dashboards.
