@@ -25,3 +25,14 @@ exempt:
   jobs: []
   directory: ""
   everything: false
+
+prometheus:  # for `report`, `jobs` and the epilog; the daemon does not use it
+  url: ""
+  cluster: ""
+  tenant: ""
+  ca_file: ""
+  cert_file: ""
+  key_file: ""
+  username: ""
+  password_file: ""
+  bearer_token_file: ""

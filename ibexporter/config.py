@@ -70,9 +70,28 @@ class Exempt(Section, frozen=True):
     everything: bool = False
 
 
+class Prometheus(Section, frozen=True):
+    url: str = ""
+    cluster: str = ""
+    tenant: str = ""
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    username: str = ""
+    password_file: str = ""
+    bearer_token_file: str = ""
+
+    def __post_init__(self) -> None:
+        if bool(self.username) != bool(self.password_file):
+            raise ValueError("username and password_file go together")
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+
+
 class Config(Section, frozen=True):
     devices: Devices = Devices()
     sampling: Sampling = Sampling()
     jobs: Jobs = Jobs()
     peers: Peers = Peers()
     exempt: Exempt = Exempt()
+    prometheus: Prometheus = Prometheus()

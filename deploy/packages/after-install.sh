@@ -5,7 +5,7 @@ systemd-sysusers /usr/lib/sysusers.d/ibexporter.conf
 @PYTHON@ -IS -c '
 import sys
 sys.path.insert(0, "/usr/lib/ibexporter")
-from ibexporter.cli import demo, doctor, inspector, job, run, top
+from ibexporter.cli import demo, doctor, epilog, inspector, job, jobs, report, run, top
 '
 # On a first installation dpkg passes "configure" alone, and rpm passes 1.
 if [ "$*" = "configure " ] || [ "$*" = configure ] || [ "$*" = 1 ]; then

@@ -67,6 +67,7 @@ def stage(root: Path, wheel: Path, python: str, architecture: str) -> None:
         "usr/share/ibexporter/LICENSE": PROJECT / "LICENSE",
         **{f"usr/lib/systemd/system/{path.name}": path for path in units},
         **{f"usr/share/ibexporter/{path.name}": path for path in examples},
+        **{f"usr/share/doc/ibexporter/{path.name}": path for path in (PROJECT / "docs").glob("*.md")},
     }
     for target, source in copies.items():
         write(root / target, source.read_text(), 0o755 if source.suffix == ".sh" else 0o644)

@@ -6,13 +6,12 @@ from argparse import Namespace
 from itertools import islice
 
 from ibexporter.cli import asking
+from ibexporter.errors import NotFound
 from ibexporter.kernel.files import as_text
-from ibexporter.model.snapshot import Verdict
-from ibexporter.printable import printable
+from ibexporter.model.verdicts import Verdict
 from ibexporter.report import job_report
 from ibexporter.report.answers import Answer, Question
 
-NO_SUCH_JOB = 4
 MOST_SAMPLES = 11
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 
@@ -22,10 +21,13 @@ def main(options: Namespace) -> int:
     question = Question("job", as_text(job_id)[:256])
     answer = asking.ask_daemon(question, options) or _watch(question, options)
     if not answer.job:
-        print(f"ibexporter: {printable(answer.refusal)}", file=sys.stderr)
-        return NO_SUCH_JOB
+        from ibexporter.cli import history, report  # slow to import, and seldom needed
+
+        if not job_id or not history.read_settings(options).url:
+            raise NotFound(answer.refusal)
+        return report.main(Namespace(**vars(options) | {"job_id": job_id}))
     job_report.show(answer.job, sys.stdout, options.json)
-    return job_report.EXIT_STATUS.get(answer.job.job.state.verdict, 0)
+    return job_report.EXIT_STATUS.get(answer.job.job.life.verdict, 0)
 
 
 def _watch(question: Question, options: Namespace) -> Answer:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ibexporter import __version__
-from ibexporter.errors import UsageError
+from ibexporter.errors import NotFound, UsageError
 from ibexporter.printable import printable
 
 PORT = 10415
 DEFAULT_SOCKET = "/run/ibexporter/ibexporter.sock"
-USAGE_ERROR = 2
+USAGE_ERROR, NO_SUCH_JOB = 2, 4
 
 COLLECTORS = {
     "hardware": "drivers' own counters (hw_counters)",
@@ -67,6 +67,39 @@ def _add_serving(parser: argparse.ArgumentParser, default_address: str) -> None:
     _add_socket(parser)
 
 
+def _add_prometheus(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--prometheus.url",
+        dest="prometheus_url",
+        metavar="URL",
+        help="(default: IBEXPORTER_PROMETHEUS_URL, or the file's)",
+    )
+    add("--cluster", metavar="NAME", help="where Prometheus has several")
+
+
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("job_id", metavar="ID", help="such as 123, or 120_7 for an array's task")
+    add("--html", metavar="FILE", help="also write one page with plots, to attach to a ticket")
+    add("--at", metavar="TIME", help="for an ID that was reused: a time at which the job ran")
+    add("--since", metavar="TIME", help="how far back to look for it (default: 30d)")
+
+
+def _add_jobs_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--since", metavar="TIME", help="such as 90m, 2d, 09:30 or '2027-01-31 09:30' (default: 1d)")
+    add("--until", metavar="TIME", help="(default: now)")
+    add("--sort", choices=("fabric", "tcp"), help="by RDMA bytes, or by time on TCP (default: fabric)")
+    add("--group-by", dest="group", choices=("user", "account", "partition", "cause"), help="add the jobs up")
+    add("--node", metavar="NAME", help="only what they did on this node")
+    add("--array", metavar="ID", help="only the tasks of this array")
+    add("--limit", type=int, metavar="N", help="rows; 0 for all (default: 20 in a table, else all)")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="report in JSON")
+    form.add_argument("--csv", action="store_true", help="report in CSV")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ibexporter",
@@ -77,6 +110,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(
         command="serve", config_file="", sysfs="/sys", procfs="/proc", log_level="info", socket=None, inspector="",
         addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
+        prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
+        limit=None, csv=False,
         **dict.fromkeys(COLLECTORS, True),
     )  # fmt: skip
     parser.add_argument("--version", action="version", version=f"ibexporter {__version__}")
@@ -109,6 +144,10 @@ def build_parser() -> argparse.ArgumentParser:
     job.add_argument(
         "job_id", nargs="?", metavar="ID", help="(default: the job this shell is in, or your only one)"
     )
+    report = command("report", "a job's whole life on all its nodes, from Prometheus", EXIT_CODES)
+    _add_report_options(report)
+    jobs = command("jobs", "the cluster's jobs in a period, ranked, from Prometheus")
+    _add_jobs_options(jobs)
     run = command("run", "run a command and give the same report for it", "Exit status: the command's own.")
     run.add_argument(
         "--fail-on-fallback", action="store_true", help="exit with 1 if the command succeeded, but on TCP"
@@ -120,9 +159,13 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = command(
         "doctor", "is this node, container and environment ready for RDMA", "Exit status: 0 ready, 1 not."
     )
-    for reporting in (job, run, top, doctor):
+    epilog = command("epilog", "for Slurm's Epilog: add the report of a job that fell back to its output")
+    epilog.add_argument("job_id", nargs="?", metavar="ID", help="(default: SLURM_JOB_ID)")
+    for looking_back in (job, report, jobs, epilog):
+        _add_prometheus(looking_back)
+    for reporting in (job, report, run, top, doctor):
         reporting.add_argument("--json", action="store_true", help="report in JSON")
-    for asking in (job, top, doctor):
+    for asking in (job, top, doctor, epilog):
         _add_socket(asking)
     _add_serving(command("demo", "run the daemon on a simulated GPU node"), f"127.0.0.1:{PORT}")
     inspector = command("inspector", "the daemon's privileged helper, which systemd starts")
@@ -139,7 +182,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except UsageError as error:
         print(f"ibexporter: {printable(str(error))}", file=sys.stderr)
-        return USAGE_ERROR
+        return NO_SUCH_JOB if isinstance(error, NotFound) else USAGE_ERROR
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

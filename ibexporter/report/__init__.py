@@ -1,1 +1,1 @@
-"""Views of a snapshot for people."""
+"""Views for people: of a snapshot, and of a job's history in Prometheus."""

@@ -44,9 +44,11 @@ def query_variables(dashboard):
     return [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
 
 
-def run(prometheus, target, values, seconds, step):
-    expression = fill(target["expr"], values | {"__range": f"{seconds}s", "__rate_interval": "60s"})
+def run(prometheus, target, values, seconds, step, end=None):
+    expression = fill(
+        target["expr"], values | {"__range": f"{seconds}s", "__rate_interval": f"{max(60, step + 15)}s"}
+    )
+    end = end or time.time()
     if target.get("instant"):
-        return prometheus.api("query", query=expression)["result"]
-    now = time.time()
-    return prometheus.api("query_range", query=expression, start=now - seconds, end=now, step=step)["result"]
+        return prometheus.api("query", query=expression, time=end)["result"]
+    return prometheus.api("query_range", query=expression, start=end - seconds, end=end, step=step)["result"]

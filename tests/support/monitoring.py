@@ -33,14 +33,21 @@ def _start(processes, directory, program, config, *arguments):
             *arguments,
         ]
         process = processes.start(command, stdout=log, stderr=subprocess.STDOUT)
-    wait_for(lambda: answers(f"http://{address}/-/ready"))
+    # With TLS or a password, only its log can say so.
+    wait_for(
+        lambda: answers(f"http://{address}/-/ready") or "Server is ready" in (directory / "log").read_text()
+    )
     return address, process
 
 
 class Prometheus:
-    def __init__(self, processes, directory, scrape_configs, interval=None, alertmanager=None):
+    def __init__(
+        self, processes, directory, scrape_configs, interval=None, alertmanager=None, rules=None, flags=()
+    ):
         config = yaml.safe_load((EXAMPLES / "prometheus.yml").read_text())
-        config["rule_files"] = [str(EXAMPLES / name) for name in config["rule_files"]]
+        config["rule_files"] = [
+            str(EXAMPLES / name) for name in (config["rule_files"] if rules is None else rules)
+        ]
         config["scrape_configs"] = scrape_configs
         config["alerting"]["alertmanagers"] = (
             [{"static_configs": [{"targets": [alertmanager]}]}] if alertmanager else []
@@ -48,7 +55,7 @@ class Prometheus:
         if interval:
             config["global"] = {"scrape_interval": interval, "evaluation_interval": interval}
         storage = f"--storage.tsdb.path={directory}/data"
-        self.address, self.process = _start(processes, directory, "prometheus", config, storage)
+        self.address, self.process = _start(processes, directory, "prometheus", config, storage, *flags)
 
     def api(self, path, **parameters):
         with fetch(f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}") as response:

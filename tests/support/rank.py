@@ -119,6 +119,9 @@ if __name__ == "__main__":
         time.sleep(0.1)
     set_name(plan.get("name", "app"))
     print(os.getpid(), flush=True)
+    if "output" in plan:
+        os.dup2(os.open(plan["output"], os.O_WRONLY | os.O_CREAT), 1)
+        time.sleep(600)
     sys.stdin.readline()
     for running in [in_thread(lambda spec=spec: flow(**spec)) for spec in plan.get("flows", ())]:
         running.join()

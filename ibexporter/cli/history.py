@@ -1,0 +1,60 @@
+"""What the commands that read Prometheus have in common."""
+
+import os
+import re
+import time
+from argparse import Namespace
+from datetime import datetime
+from datetime import time as time_of_day
+
+from msgspec.structs import replace
+
+from ibexporter import config
+from ibexporter.errors import UsageError
+from ibexporter.report import archive
+from ibexporter.report.prometheus import PATIENCE_SECONDS, Client
+from ibexporter.report.story import read_story
+from ibexporter.report.story_records import Story
+
+SYSTEM_CONFIG = "/etc/ibexporter/config.yml"
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+USUAL_SEARCH = "30d"
+
+
+def read_settings(options: Namespace) -> config.Prometheus:
+    """The flag comes before the environment, and that before the file."""
+    settings = config.Prometheus()
+    if path := options.config_file or (SYSTEM_CONFIG if os.access(SYSTEM_CONFIG, os.R_OK) else ""):
+        from ibexporter import yaml_file
+
+        settings = yaml_file.load(path, config.Config).prometheus
+    url = options.prometheus_url or os.environ.get("IBEXPORTER_PROMETHEUS_URL") or settings.url
+    return replace(settings, url=url.strip(), cluster=options.cluster or settings.cluster)
+
+
+def connect(settings: config.Prometheus, patience: float = PATIENCE_SECONDS) -> Client:
+    if not settings.url:
+        raise UsageError(
+            "no Prometheus is named; give --prometheus.url, IBEXPORTER_PROMETHEUS_URL or prometheus.url"
+        )
+    return Client(settings, os.environ.get("IBEXPORTER_PROMETHEUS_TOKEN", "").strip(), patience)
+
+
+def parse_time(flag: str, text: str, now: float) -> float:
+    """How long ago, a date and time, or a time of today."""
+    if ago := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text):
+        return max(0, now - float(ago[1]) * UNITS[ago[2]])
+    try:
+        if re.match(r"[0-9]{1,2}:", text):
+            clock = time_of_day.fromisoformat(text if text[2] == ":" else f"0{text}")
+            return datetime.combine(datetime.fromtimestamp(now), clock).timestamp()
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, IndexError, OverflowError):
+        raise UsageError(f"{flag}: {text!r} is no time; write 90m, 2d, 09:30 or '2027-01-31 09:30'") from None
+
+
+def look_up(client: Client, job_id: str, cluster: str, since: str = USUAL_SEARCH, at: str = "") -> Story:
+    now = time.time()
+    moment = parse_time("--at", at, now) if at else None
+    start = min(parse_time("--since", since, now), moment or now, now - 1)
+    return read_story(client, *archive.find(client, job_id, cluster, start, now, moment))

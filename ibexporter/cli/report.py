@@ -1,0 +1,28 @@
+"""`ibexporter report ID`"""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from ibexporter.cli import history
+from ibexporter.errors import UsageError
+from ibexporter.kernel.files import as_text
+from ibexporter.report import story_html
+from ibexporter.report.job_report import EXIT_STATUS
+from ibexporter.report.story_text import show_story
+
+
+def main(options: Namespace) -> int:
+    settings = history.read_settings(options)
+    job_id = as_text(options.job_id).strip()
+    if not 0 < len(job_id) <= 256:
+        raise UsageError("report needs a job's ID, of at most 256 characters")
+    since = options.since or history.USUAL_SEARCH
+    story = history.look_up(history.connect(settings), job_id, settings.cluster, since, options.at)
+    if options.html:
+        try:
+            Path(options.html).write_text(story_html.render(story), "utf-8")
+        except OSError as error:
+            raise UsageError(f"--html: {options.html}: {error.strerror}") from None
+    show_story(story, sys.stdout, options.json)
+    return EXIT_STATUS.get(story.verdict, 0)
