@@ -10,7 +10,7 @@ import pytest
 from tests.lab import cluster, image
 from tests.lab.jobs import Jobs
 from tests.support.building import PROJECT, build_package, build_wheel
-from tests.support.monitoring import Alertmanager, Prometheus, targets
+from tests.support.monitoring import Alertmanager, Prometheus
 from tests.support.processes import Processes
 
 FROM_WHEEL = """set -e
@@ -41,7 +41,11 @@ def lab():
         with ThreadPoolExecutor() as pool:
             list(pool.map(cluster.Node.run, lab.nodes, (FROM_WHEEL, FROM_PACKAGE)))
         lab.alertmanager = Alertmanager(processes, Path(name) / "alertmanager")
-        scraping = [targets([f"{node.address}:10415" for node in lab.nodes], "lab")]
+        named = [
+            {"targets": [f"{node.address}:10415"], "labels": {"cluster": "lab", "instance": node.name}}
+            for node in lab.nodes
+        ]
+        scraping = [{"job_name": "ibexporter", "static_configs": named}]
         lab.prometheus = Prometheus(
             processes, Path(name) / "prometheus", scraping, alertmanager=lab.alertmanager.address
         )

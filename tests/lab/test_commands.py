@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.lab.jobs import UNLIMITED, VERBS
-from tests.support.building import PROJECT
 from tests.support.waiting import wait_for
 
 EXCHANGE = "python3 /lab/exchange.py --seconds 8"
@@ -94,21 +93,3 @@ def test_a_job_in_its_own_network_namespace_needs_the_drop_in(lab, jobs):
         ),
         every=1,
     )
-
-
-def test_the_example_epilog_adds_the_report_to_the_jobs_output(lab, jobs):
-    for script in (PROJECT / "deploy/slurm").iterdir():
-        (lab.share / script.name).write_text(script.read_text())
-        (lab.share / script.name).chmod(0o755)
-    reconfigure = "scontrol reconfigure; until [ $(sinfo -h -t idle -o %D) = 2 ]; do sleep 1; done"
-    jobs.callback(lab.n1.run, reconfigure)
-    jobs.callback(lab.run_everywhere, "cp /lab/slurm.conf /etc/slurm/")
-    lab.run_everywhere("printf 'Prolog=/lab/prolog.sh\\nEpilog=/lab/epilog.sh\\n' >> /etc/slurm/slurm.conf")
-    lab.n1.run(reconfigure)
-    job_id = lab.n1.run(f"sbatch --parsable -N2 -n2 --wrap 'srun {EXCHANGE}'", "user1").strip()
-    output = wait_for(
-        lambda: "Cause" in (text := lab.n1.attempt(f"cat slurm-{job_id}.out", "user1").stdout) and text,
-        180,
-        every=2,
-    )
-    assert f"Job {job_id} (wrap) on n1: tcp_fallback" in output

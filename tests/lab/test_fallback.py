@@ -86,7 +86,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     figure(f"tcp_fallback on both nodes after {job.verdict_becomes('tcp_fallback') - began:.1f} s")
 
     def notifications():
-        return [n for n in lab.alertmanager.notifications if n["groupLabels"].get("job_id") == job.id]
+        return [n for n in lab.alertmanager.notifications if n["groupLabels"].get("submission") == job.id]
 
     firing = f'ALERTS{{alertname="IBJobTcpFallback",alertstate="firing",job_id="{job.id}"}}'
     assert len(wait_for(lambda: lab.prometheus.query(firing), seconds=180, every=0.5)) == 1
@@ -94,6 +94,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     (alert,) = wait_for(notifications)[0]["alerts"]
     assert alert["labels"]["cause"] == "openmpi_prefers_tcp"
     assert "on 2 node(s)" in alert["annotations"]["description"]
+    assert all(part in alert["annotations"]["description"] for part in ("n1 n2", "Partition: lab", "Fix: "))
 
     # Half of it goes over the RoCE interface's own address, which no node name resolves to.
     assert lab.n2.scrape().labels(
