@@ -1,6 +1,7 @@
 """Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from ibexporter.kernel import counter_files, identity, procfs
 from ibexporter.kernel.drivers import UNKNOWN
@@ -89,7 +90,7 @@ class DeviceSampler:
         if self._sysfs.live and not self._netlink and "netlink" in self._options.collectors:
             try:
                 self._netlink = RdmaNetlink(self._device.name)
-                self._policy = QueryPolicy(self._netlink, self._process_of)
+                self._policy = QueryPolicy(self._netlink, partial(_process_of, self._procfs))
             except OSError:
                 self._netlink = None
         is_view = (self._netlink and self._netlink.has_parent) or identity.is_plane_view(self._path)
@@ -115,6 +116,8 @@ class DeviceSampler:
         for port in self._ports:
             port.describe(self._device)
 
-    def _process_of(self, thread: int) -> int:
-        status = procfs.read_status(self._procfs, thread)
-        return status.pid if status else thread
+
+def _process_of(procfs_path: str, thread: int) -> int:
+    """Not a method: a reference back to the sampler would keep a lost device's files open."""
+    status = procfs.read_status(procfs_path, thread)
+    return status.pid if status else thread
