@@ -30,6 +30,9 @@ from ibexporter.report.story_records import Cause, Fault, Moment, Neighbour, Nod
 
 MOMENTS, SHORTEST_MOMENT = 60, 15
 PEAK, LINK_RATE = "rdma_peak_bytes_per_second", "link_rate_bytes_per_second"
+ENDED = "ended_timestamp_seconds"
+# How far off a node's times can be.
+SAMPLE_SECONDS = 2
 AMOUNTS = {
     SENT: "transmitted_bytes",
     RECEIVED: "received_bytes",
@@ -72,6 +75,10 @@ class _Node:
             self.facts[measure] += value * (labels.get("peer") == "job")
         else:
             self.facts[measure] = max(value, self.facts[measure])
+
+    @property
+    def start(self) -> float:
+        return min(self.runs, default=0)
 
     @property
     def end(self) -> float:
@@ -145,7 +152,7 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
     return Story(
         job,
         end,
-        not is_recorded or all(node.facts["ended_timestamp_seconds"] for node in tallies),
+        not is_recorded or all(node.facts[ENDED] for node in tallies),
         bool(simulated.result()),
         gravest(node.verdict for node in nodes),
         _causes(nodes),
@@ -224,16 +231,30 @@ def _neighbours(client: Client, job: Identity, nodes: Mapping[str, _Node], end: 
             key = ("", row["instance"], row["device"], row["port"], SENT)
             moved[key] = moved.get(key, 0) + sign * row.value[1]
 
+    apart = _before_or_after(client, job, nodes, place, end)
     places: dict[str, set[str]] = defaultdict(set)
     amounts: dict[str, list[float]] = defaultdict(lambda: [0, 0])
     for (other, instance, device, port, measure), amount in moved.items():
-        if (instance, f"{device}/{port}") in used and amount > 0:
+        if (instance, f"{device}/{port}") in used and amount > 0 and (other, instance) not in apart:
             places[other].add(instance)
             amounts[other][measure not in (SENT, RECEIVED)] += amount
     found = [
         Neighbour(other, len(places[other]), int(own), int(maybe)) for other, (own, maybe) in amounts.items()
     ]
     return sorted(found, key=lambda neighbour: -(neighbour.bytes + neighbour.possible_bytes))
+
+
+def _before_or_after(
+    client: Client, job: Identity, nodes: Mapping[str, _Node], place: str, end: float
+) -> set[tuple[str, str]]:
+    """Jobs that had a node just before or after it, whose counts are scraped within its time all the same."""
+    ended, begun = client.ask_all(
+        Query(f'{RUNS}{{{place}, measure="{ENDED}"}}', min(job.start + archive.LOOKBACK_SECONDS, end)),
+        Query(f'group by (job_id, instance, run) ({RUNS}{{{place}, measure="{SECONDS}"}})', end),
+    )
+    before = [row for row in ended if row.value[1] <= nodes[row["instance"]].start + SAMPLE_SECONDS]
+    after = [row for row in begun if float(row["run"]) >= nodes[row["instance"]].end - SAMPLE_SECONDS]
+    return {(row["job_id"], row["instance"]) for row in (*before, *after)}
 
 
 def _timeline(client: Client, job: Identity, end: float, until: float) -> list[Moment]:

@@ -10,6 +10,7 @@ from ibexporter.model.verdicts import GRAVITY
 from ibexporter.printable import printable
 from ibexporter.report import wording
 from ibexporter.report.archive import when
+from ibexporter.report.story import SHORTEST_MOMENT
 from ibexporter.report.story_records import Moment, Story
 from ibexporter.report.terminal import rate
 
@@ -98,7 +99,7 @@ def _plot(timeline: Sequence[Moment]) -> str:
         y = TOP + HEIGHT * (1 - part)
         shapes.append(f'<line x1="{LEFT}" x2="{WIDTH}" y1="{y}" y2="{y}"/>')
         shapes.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{rate(top * part)}</text>')
-    step = timeline[1].time - timeline[0].time if len(timeline) > 1 else 0
+    step = timeline[1].time - timeline[0].time if len(timeline) > 1 else SHORTEST_MOMENT
     for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
         at = timeline[-1].time - (1 - part) * step * len(timeline)
         place = f'x="{LEFT + part * (WIDTH - LEFT)}" y="{TOP + HEIGHT + 20}" text-anchor="{anchor}"'

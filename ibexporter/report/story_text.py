@@ -77,7 +77,11 @@ def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]
         if (top := max(values)) > highest / 100:
             yield (
                 label,
-                text("".join(bars[math.ceil(value / top * (len(bars) - 1))] * width for value in values)),
+                text(
+                    "".join(
+                        bars[math.ceil((value / top - 0.005) * (len(bars) - 1))] * width for value in values
+                    )
+                ),
             )
             yield "", text(f"up to {rate(top)} sent by all nodes", "dim")
 

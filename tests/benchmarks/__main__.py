@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import accuracy, attribution, beside_peer, footprint, scale
+from tests.benchmarks import accuracy, attribution, beside_peer, day, footprint, scale
 
 BENCHMARKS = {
     "scrapes": beside_peer.scrapes,
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "accuracy": accuracy.accuracy,
     "attribution": attribution.attribution,
     "scale": scale.scale,
+    "day": day.day,
 }
 
 parser = argparse.ArgumentParser()

@@ -83,18 +83,18 @@ def scale(directory):
         )
         for name, share in slowest.items():
             row(name, f"at most {share:.1%} of its interval")
-        time_queries(prometheus)
+        widest = prometheus.query("topk(1, job_id:ib_nodes:count)")[0][0]["job_id"]
+        time_queries(prometheus, widest, 3600, time.time())
 
 
-def time_queries(prometheus):
-    widest = prometheus.query("topk(1, job_id:ib_nodes:count)")[0][0]["job_id"]
+def time_queries(prometheus, widest, seconds, end):
     for name, dashboard in dashboards().items():
         values = next(selections(prometheus, query_variables(dashboard), {"cluster": "a", "job": widest}))
         timings = []
         for panel in dashboard["panels"]:
             for target in panel["targets"]:
                 began = time.perf_counter()
-                run(prometheus, target, values, seconds=3600, step=15)
+                run(prometheus, target, values, seconds, max(15, seconds // 720), end)
                 timings.append((time.perf_counter() - began, panel["title"]))
         row(
             f"{name} dashboard",

@@ -160,7 +160,8 @@ def test_a_running_job_with_an_odd_node_neighbours_and_a_restart(ask, fleet):
         assert use["transmitted_bytes"] <= 1.1 * true
         assert use["transmitted_bytes"] + use["possible_transmitted_bytes"] >= 0.97 * true
     assert told["nodes"][1]["rdma"]["peak_use"] == pytest.approx(0.2, abs=0.02)
-    assert {neighbour["job_id"] for neighbour in told["neighbours"]} >= {"103", ""}
+    assert {neighbour["job_id"] for neighbour in told["neighbours"]} == {"103", ""}
+    assert not story(ask, ODD_ID)["neighbours"]
 
 
 def test_the_terminal_leads_with_one_sentence_and_shows_text_as_text(ask):
