@@ -126,6 +126,7 @@ cp -a {root}/. %{{buildroot}}
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*
 /usr/share/ibexporter
+/usr/share/doc/ibexporter
 %dir /etc/ibexporter
 {configuration}
 """
