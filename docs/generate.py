@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ibexporter.analysis.job import causes, requests
+from ibexporter.analysis.job.findings.kinds import KINDS
 from ibexporter.analysis.link import health
 from ibexporter.metrics import families
 from ibexporter.model import counters
@@ -24,10 +25,50 @@ CAUSES = """\
 What `ibexporter job` and the `cause` label can name, in order of precedence. A cause only explains a verdict that
 measurements have already reached.
 
+The stack that carries the data is the one that is explained: NCCL where it has started, and not the MPI that launched
+it. The first cause's commands are the whole fix, to be pasted before the launcher.
+
 A cause marked *inferred* rests on something being absent, such as a library that is not loaded. It is named only
-when nothing above it applies. Settings in files (`mca-params.conf`, `ucx.conf`, `nccl.conf`), and those that a
-program makes after it has started, cannot be seen from outside.
+when nothing above it applies, and comes with a command that would confirm it. Settings that a program makes after
+it has started cannot be seen from outside. Settings in these files can, and are named with their line:
+
+| Stack | The first that sets a value wins |
+|---|---|
+| Open MPI | Its override file, the environment, `~/.openmpi/mca-params.conf`, `openmpi-mca-params.conf` |
+| UCX | The environment, then `ucx.conf` in the working directory, `$UCX_CONFIG_DIR`, `~` and UCX's own `etc/ucx` |
+| NCCL | The environment, `$NCCL_CONF_FILE` or `~/.nccl.conf`, `/etc/nccl.conf` |
+
+Open MPI's tune files, and sections of `ucx.conf` with a filter, are not read. Where the daemon
+[may not read](privileges.md#stacks-files) a file, the metrics go without it, and `ibexporter job` reads it as the user.
 """
+
+FINDINGS = """\
+Why a job is slow or stuck, whatever its verdict. Findings are in `job`, `run`, `report` and `ib_job_finding`, and
+`doctor` gives those that can be known beforehand. Only jobs with several nodes get them. They change no exit status.
+
+Jobs are examined every five seconds, on the rates of the last thirty. Only `stalled`, `never_connected` and
+`sick_link` have run against a real kernel. The rest have run on simulated nodes alone.
+"""
+
+CONDITIONS = {
+    "stalled": "With a link that failed at that time: after 10 seconds, and twice its longest pause. Otherwise it is "
+    "inferred, after 90 seconds and ten times its longest pause, and not while storage is at work. A job's first long "
+    "compute phase looks the same; once traffic resumes it is forgotten, and counts as a pause.",
+    "never_connected": "Always inferred. After 40 seconds if something fits: a dead port, a GID, a partition key, "
+    "retries or a low limit on locked memory. Otherwise after five minutes, unless storage's pings may hide "
+    "that. It is forgotten if the ranks connect.",
+    "sick_link": "A port on which it has moved data has a [problem](metrics.md#problem-of-ib_port_problem).",
+    "bad_gid": "It is read from the stack's variable and the first 16 slots of the port's table.",
+    "gpudirect_off": "NCCL with CUDA is on RDMA, and a setting turns it off, or the node has neither module. "
+    "An adapter that is too far from its GPU, and a kernel too old for DMA-BUF, are not noticed.",
+    "idle_rails": "It has more ranks than busy ports, takes 80 % of one, and as many like ports are idle. It is "
+    "inferred unless a setting leaves them out.",
+    "shared_slot": "Its ports on one card together carry 80 % of what the slot can.",
+    "noisy_neighbour": "The port is 80 % full, and over half of that is one other owner's. Two jobs whose bytes "
+    "cannot be told apart get no such finding.",
+    "congested": "The job takes at least 2 % of a port that has the problem `congestion`.",
+    "retransmitting": "The job takes at least 2 % of a port with a retry each second, and in every 10,000 packets.",
+}
 
 FEATURE_STATUSES = {
     "available": "It is being exported.",
@@ -85,7 +126,8 @@ def metrics() -> str:
         for name, members in groups.items()
     ]
     values = [
-        "## Label values\n\nFor `verdict` see [verdicts](verdicts.md), for `cause` see [causes](causes.md), and for "
+        "## Label values\n\nFor `verdict` see [verdicts](verdicts.md), for `cause` see [causes](causes.md), for "
+        "`finding` see [findings](findings.md), and for "
         "`attribution` and the\n`reason` of unattributed bytes see [attribution](attribution.md).\n",
         meanings("`problem` of `ib_port_problem`", health.PROBLEMS),
         meanings("`status` of `ib_port_feature`", FEATURE_STATUSES),
@@ -97,15 +139,27 @@ def metrics() -> str:
 
 def cause_entries() -> str:
     entries = [
-        f"## {rule.code}\n\n{rule.summary}{' *Inferred.*' if rule.is_inference else ''}\n\n"
+        f"## {rule.code}\n\n{rule.summary}{' *Inferred.*' if rule.confirm else ''}\n\n"
         f"**For the {rule.actor}:** {rule.fix}\n"
         for rule in (*causes.RULES, causes.UNDETERMINED)
     ]
     return "\n".join([f"# Causes of fallback\n\n{NOTICE}\n\n{CAUSES}", *entries])
 
 
+def finding_entries() -> str:
+    entries = [
+        f"## {kind.code}\n\n{kind.summary} {CONDITIONS[kind.code]}\n\n**Usually for the {kind.actor}:** {kind.fix}\n"
+        for kind in KINDS.values()
+    ]
+    return "\n".join([f"# Findings\n\n{NOTICE}\n\n{FINDINGS}", *entries])
+
+
 def files() -> dict[Path, str]:
-    return {DIRECTORY / "metrics.md": metrics(), DIRECTORY / "causes.md": cause_entries()}
+    return {
+        DIRECTORY / "metrics.md": metrics(),
+        DIRECTORY / "causes.md": cause_entries(),
+        DIRECTORY / "findings.md": finding_entries(),
+    }
 
 
 if __name__ == "__main__":

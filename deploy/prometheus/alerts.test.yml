@@ -57,6 +57,21 @@ tests:
     alert_rule_test:
       - {alertname: IBJobTcpFallback, eval_time: 4m}
 
+  - name: IBJobStalled on most nodes or beside a sick link, and not on one idle node of three
+    interval: 1m
+    input_series:
+      - {series: 'ib_job_finding{instance="n1",job_id="1",finding="stalled"}', values: 1x15}
+      - {series: 'ib_job_finding{instance="n1",job_id="2",finding="stalled"}', values: 1x15}
+      - {series: 'ib_job_info{instance="n2",job_id="2"}', values: 1x15}
+      - {series: 'ib_job_info{instance="n3",job_id="2"}', values: 1x15}
+      - {series: 'ib_job_finding{instance="n1",job_id="3",finding="stalled"}', values: 1x15}
+      - {series: 'ib_job_finding{instance="n1",job_id="3",finding="sick_link"}', values: 1x15}
+      - {series: 'ib_job_info{instance="n2",job_id="3"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (job_id) (ALERTS{alertname="IBJobStalled",alertstate="firing"})
+        eval_time: 12m
+        exp_samples: [{labels: '{job_id="1"}', value: 1}, {labels: '{job_id="3"}', value: 1}]
+
   - name: IBJobMixedTransport
     interval: 1m
     input_series:

@@ -12,8 +12,8 @@ groups:
       # While a node cannot be scraped, what it last said holds for two minutes.
       - record: instance:ib_job:held
         expr: |
-          max by (cluster, instance, job_id, measure, verdict, cause, actor, fault, partition, user, array_id) (
-            label_replace({__name__=~"ib_job_(transport|main_cause|request_fault|info)"}, "measure", "$1", "__name__", "ib_job_(.+)")
+          max by (cluster, instance, job_id, measure, verdict, cause, actor, fault, finding, partition, user, array_id) (
+            label_replace({__name__=~"ib_job_(transport|main_cause|request_fault|finding|info)"}, "measure", "$1", "__name__", "ib_job_(.+)")
           )
           or max without (replica, prometheus_replica) (last_over_time(instance:ib_job:held[2m]))
           and on (cluster, instance) last_over_time(ib_devices[2m])
@@ -77,6 +77,24 @@ groups:
         annotations:
           summary: Job {{ $labels.job_id }} has had heavy TCP beside RDMA for 15 minutes.
           description: On {{ $value }} node(s), TCP carries a real share of the traffic to its other nodes.
+
+      - alert: IBJobStalled
+        # Not for one node that idles while the others work. Where no link is to blame, a long phase looks the same.
+        expr: |
+          count by (cluster, job_id) (group by (cluster, instance, job_id) (instance:ib_job:held{finding="stalled"}))
+          > 0.5 * count by (cluster, job_id) (group by (cluster, instance, job_id) (instance:ib_job:held))
+          or count by (cluster, job_id) (
+            group by (cluster, instance, job_id) (instance:ib_job:held{finding="stalled"})
+            and on (cluster, instance, job_id) instance:ib_job:held{finding="sick_link"}
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.job_id }} has stopped exchanging data.
+          description: >-
+            On {{ $value }} node(s) it has been silent for far longer than ever before.
+            For more, run `ibexporter report {{ $labels.job_id }}`.
 
       - alert: IBJobBadPKey
         expr: count by (cluster, job_id, fault) (group by (cluster, instance, job_id, fault) (instance:ib_job:held{fault=~"pkey_.+"}))

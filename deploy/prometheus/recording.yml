@@ -78,15 +78,20 @@ groups:
         expr: |
           max by (
             cluster, instance, job_id, measure, device, port, attribution, vl, peer, interface,
-            verdict, cause, problem, counter, partition, array_id, user, account, name
+            verdict, cause, finding, problem, counter, partition, array_id, user, account, name
           ) (label_replace(
             {__name__=~"ib_job_(rdma_.+|.+_total|link_rate_bytes_per_second|record_info|nodes|partial|ended_timestamp_seconds)"},
             "measure", "$1", "__name__", "ib_job_(.+)"
-          ))
-          * on (cluster, instance, job_id) group_left (run) topk by (cluster, instance, job_id) (1, run:ib_job:info)
-          * on (cluster, job_id) group_left (life) topk by (cluster, job_id) (1, life:ib_job:one)
-          or max without (replica, prometheus_replica) (last_over_time(run:ib_job:last[5m]))
-          and on (cluster, job_id, life) life:ib_job:one
+          ) > 0)
+          * on (cluster, instance, job_id) group_left (run, life) (
+            topk by (cluster, instance, job_id) (1, run:ib_job:info)
+            * on (cluster, job_id) group_left (life) topk by (cluster, job_id) (1, life:ib_job:one)
+          )
+          or max without (replica, prometheus_replica) (
+            last_over_time(run:ib_job:last[5m])
+            unless on (cluster, instance, job_id, run) run:ib_job:info
+            and on (cluster, job_id, life) life:ib_job:one
+          )
       - record: life:ib_job:sum
         expr: |
           sum by (cluster, job_id, life, measure, verdict, cause) (max without (replica, prometheus_replica) (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
+from ibexporter.analysis.examination import Examination
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
@@ -26,6 +27,7 @@ class Analyzer:
         self._unannounced: dict[str, JobTracker] = {}
         self._final_views: dict[str, JobView] = {}
         self._attribution = Attribution()
+        self._examination = Examination(self._devices, self._attribution)
         self._networks = Networks(peers)
         self.wants = Wants()
         self.finished: list[JobView] = []  # in the last update
@@ -42,11 +44,12 @@ class Analyzer:
             self._judge(job, observation, ports, has_ended=False)
         for job in gone:
             self._judge(job, observation, ports, has_ended=True)
+        self._examination.update(now, self._jobs, ports)
         self._retire(now)
 
         faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
         self.wants = Wants(
-            self._attribution.watches(),
+            self._examination.watches(self._jobs),
             self._attribution.outsiders(),
             self._networks.lookups,
             any(code.startswith("pkey") for code in faults),

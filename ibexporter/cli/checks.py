@@ -5,19 +5,23 @@ import ctypes
 import os
 import resource
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from ibexporter.analysis.job import causes, profile
 from ibexporter.analysis.job.causes import host, openmpi
-from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job.causes.case import Case, clear
+from ibexporter.analysis.job.findings import settings
+from ibexporter.analysis.job.findings.kinds import IDLE_RAILS
 from ibexporter.analysis.job.requests import check_requests
 from ibexporter.analysis.link import health
-from ibexporter.kernel.files import decode, read_text
+from ibexporter.kernel import stack_files
+from ibexporter.kernel.files import decode, read_link, read_text
 from ibexporter.kernel.processes import parse_environment
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
-from ibexporter.model.workload import Runtime
+from ibexporter.model.workload import Runtime, SettingsFile
 from ibexporter.report.answers import NodeReport
 
 Status = Literal["ok", "warn", "fail"]
@@ -26,7 +30,8 @@ DAT_FILES = ("/etc/dat.conf", "/etc/rdma/dat.conf")
 # No program is running yet, so the settings are judged as if it might use anything.
 ANY_STACK = (profile.OPEN_MPI, profile.INTEL_MPI, profile.MVAPICH, profile.NCCL)
 ANY_LIBRARY = tuple(
-    f"/{name}.so" for name in ["libucp", "libfabric", "libpsm2", "libdat2", "libnccl-net", "mca_btl_openib"]
+    f"/{name}.so"
+    for name in ["libucp", "libfabric", "libpsm2", "libdat2", "libnccl-net", "mca_btl_openib", "libcuda"]
 )
 FAILING_PROBLEMS = ("down", "no_subnet_manager")
 
@@ -149,21 +154,54 @@ def providers(snapshot: Snapshot) -> Iterator[Check]:
 
 
 def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterator[Check]:
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    settings = parse_environment(b"\0".join(name + b"=" + value for name, value in variables.items()))
-    case = Case(ANY_STACK, Runtime(settings, ANY_LIBRARY), snapshot.ports, holds_device=True)
-    if 0 <= limit < host.LOW_MEMLOCK:
-        message = f"Only {limit >> 10} KiB of memory may be locked."
-        yield Check("fail", "memlock", message, host.low_memlock.fix, tuple(host.low_memlock.commands(case)))
+    limit, ceiling = (None if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_MEMLOCK))
+    exported = parse_environment(b"\0".join(name + b"=" + value for name, value in variables.items()))
+    files = _own_files({decode(name): decode(value) for name, value in variables.items()}, snapshot)
+    runtime = Runtime(exported, ANY_LIBRARY, memlock=limit, memlock_ceiling=ceiling, files=files)
+    case = Case(ANY_STACK, runtime, snapshot.ports, holds_device=True)
+    if memlock := host.low_memlock.apply(case):
+        message = f"Only {(limit or 0) >> 10} KiB of memory may be locked."
+        yield Check("fail", "memlock", message, memlock.fix, memlock.commands)
     else:
         yield Check("ok", "memlock", "Enough memory may be locked.")
-    findings = [finding for finding in causes.foresee(case) if finding.code != host.no_active_port.code]
+    findings = [
+        f for f in causes.foresee(case) if f.code not in (host.no_active_port.code, host.low_memlock.code)
+    ]
+    findings += filter(None, [openmpi.openmpi_prefers_tcp.apply(case)] * (not findings))
     findings += check_requests(case)[1]
     for finding in findings:
-        is_advice = finding.code in (openmpi.openmpi_prefers_tcp.code, "variable_ignored")
+        # The job may well bring another MPI than the node's own.
+        is_advice = (
+            finding.inferred or finding.code == "variable_ignored" or "(from /etc/openmpi" in finding.evidence
+        )
         yield _from_finding("warn" if is_advice else "fail", "settings", finding)
     if not findings:
-        yield Check("ok", "settings", "Nothing in this environment forces TCP.")
+        yield Check("ok", "settings", "Nothing in this environment, or in the stacks' files, forces TCP.")
+    yield from _speed(case)
+
+
+def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[SettingsFile, ...]:
+    """Of the Open MPI and UCX on the PATH. The node's own do not go with a captured tree."""
+    libraries = ["/usr/lib/libnccl.so"]
+    for program, library in (("ompi_info", "libopen-pal.so"), ("ucx_info", "libucp.so")):
+        found = os.path.realpath(
+            shutil.which(program, path=variables.get("PATH")) or f"/nowhere/bin/{program}"
+        )
+        prefix = "/usr" if found == "/nowhere/bin/ucx_info" else os.path.dirname(os.path.dirname(found))
+        libraries.append(f"{prefix}/lib/{library}")
+    is_live = any(device.is_live for device in snapshot.devices)
+    files = stack_files.candidates(libraries, variables, read_link("/proc/self/cwd"))
+    own = (file for file in files if is_live or not file.path.startswith("/etc/"))
+    return tuple(filter(None, (stack_files.read(file, stack_files.as_caller()) for file in own)))
+
+
+def _speed(case: Case) -> Iterator[Check]:
+    for finding in settings.from_settings(case):
+        yield _from_finding("warn", "speed", finding)
+    variable, left = settings.restriction(case)
+    if len(left) == 1 and len(others := settings.like_ports(left[0], case.active)) > 1:
+        message = f"{case.show(variable)} leaves {len(others)} like ports idle."
+        yield Check("warn", "speed", message, IDLE_RAILS.fix, tuple(clear(variable)(case)))
 
 
 def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check]:

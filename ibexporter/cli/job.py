@@ -5,12 +5,17 @@ import sys
 from argparse import Namespace
 from itertools import islice
 
+from msgspec.structs import replace
+
+from ibexporter.analysis.job import causes
+from ibexporter.analysis.job.causes.case import Case
 from ibexporter.cli import asking
 from ibexporter.errors import NotFound
+from ibexporter.kernel import stack_files
 from ibexporter.kernel.files import as_text
 from ibexporter.model.verdicts import Verdict
 from ibexporter.report import job_report
-from ibexporter.report.answers import Answer, Question
+from ibexporter.report.answers import Answer, JobReport, Question
 
 MOST_SAMPLES = 11
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
@@ -26,8 +31,22 @@ def main(options: Namespace) -> int:
         if not job_id or not history.read_settings(options).url:
             raise NotFound(answer.refusal)
         return report.main(Namespace(**vars(options) | {"job_id": job_id}))
-    job_report.show(answer.job, sys.stdout, options.json)
+    job_report.show(with_own_files(answer.job), sys.stdout, options.json)
     return job_report.EXIT_STATUS.get(answer.job.job.life.verdict, 0)
+
+
+def with_own_files(report: JobReport) -> JobReport:
+    """Explains a fallback again, with the files that the daemon could not read and the job's user can."""
+    job, grounds = report.job, report.job.incomplete_grounds
+    if not grounds or grounds.runtime.in_container or job.life.verdict is not Verdict.TCP_FALLBACK:
+        return report
+    if job.state.uid != os.getuid():
+        return report
+    own = stack_files.as_caller()
+    files = (stack_files.read(file, own) if file.settings is None else file for file in grounds.runtime.files)
+    runtime = replace(grounds.runtime, files=tuple(filter(None, files)))
+    found = causes.explain(Case(grounds.stacks, runtime, grounds.ports, grounds.holds_device))
+    return replace(report, job=replace(job, life=replace(job.life, causes=found)))
 
 
 def _watch(question: Question, options: Namespace) -> Answer:

@@ -26,6 +26,8 @@ TRANSPORT_VARIABLES = """
     PSM2_PKEY HFI_SL PSM3_HAL PSM3_NIC PSM3_PKEY PSM3_NIC_SL
     NCCL_NET NCCL_NET_PLUGIN NCCL_IB_DISABLE NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_SOCKET_IFNAME
     NCCL_IB_PKEY NCCL_IB_SL NCCL_IB_TC
+    NCCL_NET_GDR_LEVEL NCCL_DMABUF_ENABLE
+    UCX_IB_GID_INDEX FI_VERBS_GID_IDX OMPI_MCA_btl_openib_gid_index MV2_DEFAULT_GID_INDEX
     MELLANOX_VISIBLE_DEVICES
 """.split()  # noqa: SIM905
 
@@ -37,12 +39,15 @@ HOST_LISTS = (b"SLURM_JOB_NODELIST", b"LSB_MCPU_HOSTS")
 # Variables whose presence is a fact, but whose value is nobody's business.
 MARKER_VARIABLES = frozenset({b"APPTAINER_CONTAINER", b"SINGULARITY_CONTAINER"})
 
+# These say where a stack's files are. Only the path of such a file is kept.
+PLACES = re.compile(rb"(?:^|\0)(HOME|OPAL_PREFIX|OPAL_SYSCONFDIR|UCX_CONFIG_DIR|NCCL_CONF_FILE)=([^\0]*)")
+
 # The start of the file name of a mapped library.
 LIBRARIES = re.compile(
     rb"""
-    libmpi(?:ch|_cray|_gnu\w*|_intel)?\.so | libmpi-[0-9a-f]{8}\.so | libopen-pal\.so | mca_(?:pml|btl|mtl)_\w+\.so
-    | libucp[.-] | libuct_ib[.-] | libfabric[.-] | lib\w+-fi\.so | libpsm2\.so | libdat2?\.so | libdapl\w*\.so
-    | lib[nr]ccl\.so | lib[nr]ccl-net | libtorch_cpu\.so | libgloo
+    libmpi(?:ch|_cray|_gnu\w*|_intel)?\.so | libmpi-[0-9a-f]{8}\.so | libopen-pal[.-] | mca_(?:pml|btl|mtl)_\w+\.so
+    | libucp[.-] | libuct_(?:ib|cma)[.-] | libfabric[.-] | lib\w+-fi\.so | libpsm2\.so | libdat2?\.so | libdapl\w*\.so
+    | lib[nr]ccl\.so | lib[nr]ccl-net | libtorch_cpu\.so | libcuda\.so | libgloo
     | nvshmem_transport_ib(?:gda|devx)\. | libdoca_gpunetio
     | libibverbs[.-] | lib\w+-rdmav\d+\.so | lib(?:mlx[45]|efa|mana|hns|ionic)[.-]
     """,

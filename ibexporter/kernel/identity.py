@@ -16,9 +16,18 @@ from ibexporter.kernel.files import (
     read_text,
 )
 from ibexporter.kernel.network import IPOIB_TYPE
-from ibexporter.model.hardware import LARGEST_MTU, PARTITION, Device, Link, Pcie, PortInfo
+from ibexporter.model.hardware import (
+    GID_SLOTS,
+    LARGEST_MTU,
+    PARTITION,
+    Device,
+    Gid,
+    GpuDirect,
+    Link,
+    Pcie,
+    PortInfo,
+)
 
-GID_SLOTS = 16
 # The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
 ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
@@ -36,7 +45,7 @@ def identify_driver(path: str) -> Driver:
     return drivers.identify(module, hardware_files, os.path.basename(path))
 
 
-def describe_device(sysfs: str, name: str, driver: Driver) -> Device:
+def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Device:
     path = f"{sysfs}/class/infiniband/{name}"
     parent = os.path.basename(read_link(f"{path}/device"))
     numa_node = read_number(f"{path}/device/numa_node")
@@ -56,6 +65,33 @@ def describe_device(sysfs: str, name: str, driver: Driver) -> Device:
         files=_verbs_files(sysfs, name) + {"hfi1": (name,), "qib": ("ipath",)}.get(driver.name, ()),
         allows_hiding=driver.allows_hiding,
         numbers_packets=driver.numbers_packets,
+        gpu_direct=_gpu_direct(sysfs),
+        is_live=is_live,
+    )
+
+
+def _gpu_direct(sysfs: str) -> GpuDirect | None:
+    if not os.path.exists(f"{sysfs}/module/nvidia/taint"):
+        return None
+    places = (
+        "module/nvidia_peermem",
+        "module/nv_peer_mem",
+        "kernel/mm/memory_peers/nv_mem",
+        "kernel/mm/memory_peers/nv_mem_nc",
+        "kernel/mm/memory_peers/nvidia-peermem",
+    )
+    if any(os.path.isdir(f"{sysfs}/{place}") for place in places):
+        return GpuDirect.PEER_MEMORY
+    # The closed module taints the kernel as proprietary.
+    return GpuDirect.NEITHER if "P" in read_text(f"{sysfs}/module/nvidia/taint") else GpuDirect.DMA_BUF
+
+
+def _gids(path: str) -> tuple[Gid, ...]:
+    addresses = ((slot, read_text(f"{path}/gids/{slot}")) for slot in range(GID_SLOTS))
+    return tuple(
+        Gid(slot, "v2" in kind, not address.startswith("fe80"), address.startswith(IPV4_GID))
+        for slot, address in addresses
+        if address.strip("0:") and (kind := read_text(f"{path}/gid_attrs/types/{slot}"))
     )
 
 
@@ -98,6 +134,7 @@ def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> 
         has_ip_gid=bool(routable),
         mtu=_roce_mtu(read_number(f"{sysfs}/class/net/{netdevs[0]}/mtu") if netdevs else None),
         headers=driver.roce_headers + IPV6_HEADERS * has_ipv6,
+        gids=_gids(path),
     )
 
 

@@ -6,14 +6,13 @@ Everything here is under the job's control, so it is capped and allow-listed. An
 import contextlib
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from ibexporter.kernel import allowlist, procfs
+from ibexporter.kernel import allowlist, procfs, stack_files
 from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
 from ibexporter.kernel.procfs import Status
-from ibexporter.model.workload import Process, Runtime
+from ibexporter.model.workload import TICKS_PER_SECOND, Process, Runtime, SettingsFile
 
 ENVIRONMENT_LIMIT = 2 << 20
 VALUE_LIMIT = 512
@@ -28,7 +27,11 @@ MOST_BYTES_KEPT = 4 << 20
 
 _DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|ipath|cxi\d+))(?: \(deleted\))?$")
 _MAPPED_PATH = re.compile(rb" (/[^\n]*)")
-_MEMLOCK = re.compile(r"^Max locked memory +(\d+)", re.MULTILINE)
+_MEMLOCK = re.compile(r"^Max locked memory +(\d+)(?: +(\d+))?", re.MULTILINE)
+
+# Ranks read their files as they start, and the files are often on shared storage. So each is read once for them all.
+_files: dict[tuple[object, ...], SettingsFile | None] = {}
+MOST_REMEMBERED_FILES = 4096
 
 
 def parse_environment(data: bytes) -> dict[str, str]:
@@ -94,7 +97,7 @@ class ProcessReader:
             known_version = known_version if any(before) else 0  # a captured tree may lack `stat`
             if version != known_version and min(self._bytes_left, self._room_left) <= 0:
                 version, self._is_cut_short = known_version, True  # its turn comes with the next reading
-            runtime = None if version == known_version else self._read_runtime(path, status)
+            runtime = None if version == known_version else self._read_runtime(path, status, before[0])
         except PermissionError:
             # A zombie's files belong to root, but it has nothing left to hide.
             is_zombie = any(before) and not before[2]
@@ -157,10 +160,11 @@ class ProcessReader:
             os.close(directory)
         return tuple(sockets), tuple(sorted(devices))
 
-    def _read_runtime(self, path: str, status: Status | None) -> Runtime:
+    def _read_runtime(self, path: str, status: Status | None, started: int) -> Runtime:
         memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
         device_files, in_container = _look_inside(path, f"{self._procfs}/1", status)
-        environment = parse_environment(self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT))
+        variables = self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT)
+        environment = parse_environment(variables)
         mapped = parse_maps(self._read_lines(f"{path}/maps"))
         self._room_left -= sum(map(len, (*environment, *environment.values(), *mapped)))
         return Runtime(
@@ -170,6 +174,8 @@ class ProcessReader:
             memlock=int(memlock[1]) if memlock else None,
             device_files=device_files,
             in_container=in_container,
+            memlock_ceiling=int(memlock[2]) if memlock and memlock[2] else None,
+            files=tuple(_read_files(path, status, started, mapped, variables)) if status else (),
         )
 
     def _read_lines(self, path: str) -> Iterator[bytes]:
@@ -188,6 +194,27 @@ class ProcessReader:
             return b""
         self._bytes_left -= len(data)
         return data
+
+
+def _read_files(
+    path: str, user: Status, started: int, mapped: Sequence[str], variables: bytes
+) -> Iterator[SettingsFile]:
+    if not mapped:
+        return
+    places = {decode(name): decode(value) for name, value in allowlist.PLACES.findall(variables)}
+    root = f"{path}/root"
+    locate = stack_files.as_caller(root) if user.uid == os.getuid() else stack_files.on_behalf_of(user, root)
+    reader = namespace_of(f"{path}/ns/mnt") or root, user.uid, user.groups, started // TICKS_PER_SECOND
+    if len(_files) > MOST_REMEMBERED_FILES:
+        _files.clear()
+    for candidate in stack_files.candidates(mapped, places, read_link(f"{path}/cwd")):
+        key = (*reader, candidate.path, candidate.prefix, candidate.overrides)
+        if (
+            file := _files.get(key)
+            if key in _files
+            else _files.setdefault(key, stack_files.read(candidate, locate))
+        ):
+            yield file
 
 
 def _thread_names(path: str) -> tuple[str, ...]:
@@ -229,7 +256,4 @@ def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict
 
 
 def _may_open(file: os.stat_result, status: Status | None) -> bool:
-    if not status or status.uid == 0:
-        return True
-    shift = 6 if file.st_uid == status.uid else 3 if file.st_gid in status.groups else 0
-    return stat.S_IMODE(file.st_mode) >> shift & 0o6 == 0o6
+    return not status or stack_files.may(status, file, os.R_OK | os.W_OK)

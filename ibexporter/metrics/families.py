@@ -76,6 +76,9 @@ JOB_ENDED = _family("ib_job_ended_timestamp_seconds", "job_id", "When the job en
 JOB_PARTIAL = _family("ib_job_partial", "job_id", "1 if the job began before the daemon did.")
 JOB_SECONDS = _family("ib_job_transport_seconds_total", "job_id verdict", "Time under each verdict.")
 JOB_FALLBACK = _family("ib_job_fallback_seconds_total", "job_id cause actor", "Time on TCP, by main cause.")
+JOB_FINDING = _family("ib_job_finding", "job_id finding", "1 for each reason why the job is slow or stuck.")
+JOB_FINDING_SECONDS = _family("ib_job_finding_seconds_total", "job_id finding",
+                              "Time under each finding. A silence that ended by itself does not count.")
 CAUSE = _family("ib_cause_info", "cause summary fix", "In words, each main cause that a job on the node has.")
 JOB_PEAK = _family("ib_job_rdma_peak_bytes_per_second", "job_id device port",
                    "The job's highest rate so far, in either direction.")

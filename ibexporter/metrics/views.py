@@ -138,6 +138,7 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
         rows[f.JOB_INFO].append(rows[f.JOB_RECORD][-1])
         rows[f.JOB_TRANSPORT].append(((job.id, job.verdict.value), 1))
         rows[f.JOB_UNKNOWN] += [((job.id, job.unknown_reason), 1)] if job.unknown_reason else []
+        rows[f.JOB_FINDING] += [((job.id, code), 1) for code in job.findings]
         rows[f.JOB_PORT] += [((job.id, *port), 1) for port in job.ports]
         rows[f.JOB_CAUSE] += [((job.id, cause.code), 1) for cause in job.causes]
         rows[f.JOB_MAIN_CAUSE] += [
@@ -168,6 +169,9 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
     ]
     rows[f.JOB_FALLBACK] = [
         ((j.state.id, code, actor), round(s, 1)) for j in jobs for code, actor, s in j.life.fallback_seconds
+    ]
+    rows[f.JOB_FINDING_SECONDS] = [
+        ((j.state.id, finding.code), round(s, 1)) for j in jobs for finding, s in j.past_findings
     ]
     rows[f.JOB_PEAK] = [((j.state.id, *port), round(peak)) for j in jobs for port, peak, _ in j.peaks]
     rows[f.JOB_LINK] = [((j.state.id, *port), rate) for j in jobs for port, _, rate in j.peaks if rate]

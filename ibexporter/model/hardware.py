@@ -1,6 +1,7 @@
 """Devices and ports, and what one reading of them holds."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import NamedTuple
 
 from ibexporter.model.counters import Counter
@@ -9,6 +10,7 @@ from ibexporter.model.usage import Queries, Usage
 
 DOWN, INIT, ARMED, ACTIVE = 1, 2, 3, 4
 LARGEST_MTU = 4096
+GID_SLOTS = 16
 INFINIBAND_HEADERS = 24
 # The two parts of a partition key.
 FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
@@ -22,6 +24,21 @@ class Pcie(Record, frozen=True):
     def bytes_per_second(self) -> float:
         encoding = 0.8 if self.speed < 8 else 128 / 130
         return self.speed * 1e9 * encoding * self.width / 8
+
+
+class GpuDirect(Enum):
+    """How the node's NVIDIA driver lets an adapter reach GPU memory."""
+
+    PEER_MEMORY = "peer_memory"
+    DMA_BUF = "dma_buf"
+    NEITHER = "neither"
+
+
+class Gid(NamedTuple):
+    slot: int
+    is_v2: bool
+    is_routable: bool
+    is_ipv4: bool
 
 
 class Device(Record, frozen=True):
@@ -41,6 +58,8 @@ class Device(Record, frozen=True):
     allows_hiding: bool = False
     # Whether its sequence numbers advance with the packets. None until that has been seen.
     numbers_packets: bool | None = None
+    gpu_direct: GpuDirect | None = None
+    is_live: bool = False  # not from a captured tree, so that jobs' /dev should have its files
 
 
 class PortInfo(Record, frozen=True):
@@ -52,6 +71,7 @@ class PortInfo(Record, frozen=True):
     has_ip_gid: bool = False
     mtu: int = LARGEST_MTU  # sysfs does not show InfiniBand's, so there it is an upper bound
     headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
+    gids: tuple[Gid, ...] = ()  # on RoCE: those of the first slots that are filled
 
     @property
     def is_infiniband(self) -> bool:

@@ -1,13 +1,13 @@
 """Everything known about the node at one moment. Metrics, pages and reports are views of this."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
 from ibexporter.model.observation import OwnProcess, SourceStatus
 from ibexporter.model.records import MaybePair, Pair, Record
 from ibexporter.model.verdicts import Verdict
-from ibexporter.model.workload import Hints
+from ibexporter.model.workload import Hints, Runtime
 
 Rates = tuple[float, float]
 
@@ -78,13 +78,24 @@ class TcpBytes(Record, frozen=True):
 
 
 class Finding(Record, frozen=True):
-    """A cause of fallback, or a fault in what a job asked of the fabric."""
+    """A cause of fallback, a fault in what a job asked of the fabric, or a reason why it is slow."""
 
     code: str
     evidence: str
     fix: str
     actor: str  # `user` or `operator`
     commands: tuple[str, ...] = ()  # shell lines that apply the fix
+    inferred: bool = False  # it fits, but was not seen
+    confirm: str = ""  # the command that would show it
+
+
+class Grounds(Record, frozen=True):
+    """What causes are found from."""
+
+    stacks: Sequence[str]
+    runtime: Runtime
+    ports: Sequence[PortState]
+    holds_device: bool
 
 
 class Requested(Record, frozen=True):
@@ -117,6 +128,7 @@ class JobState(Record, frozen=True):
     causes: tuple[Finding, ...] = ()
     requested: tuple[Requested, ...] = ()
     request_faults: tuple[Finding, ...] = ()
+    findings: tuple[str, ...] = ()
 
     def private_labels(self, shown: Collection[str]) -> dict[str, str]:
         """Those that the site has opted in to."""
@@ -163,6 +175,10 @@ class JobView(Record, frozen=True):
     port_problems: tuple[tuple[PortId, str, float], ...] = ()  # and their seconds
     first_traffic_after: float | None = None
     quiet_seconds: float | None = None
+    findings: tuple[Finding, ...] = ()  # now
+    past_findings: tuple[tuple[Finding, float], ...] = ()  # as each last stood, and its seconds so far
+    # Of its last fallback, if they lack files that only its user can read.
+    incomplete_grounds: Grounds | None = None
 
 
 class Snapshot(Record, frozen=True):

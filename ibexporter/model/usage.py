@@ -6,6 +6,7 @@ from enum import Enum
 from ibexporter.model.records import Pair, Record
 
 RTR, RTS, SQD = 2, 3, 4
+QUEUE_PAIR_STATES = dict(enumerate(("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")))
 SEQUENCE_RANGE = 1 << 24
 # Bytes wait this long at most for the queries that would tell whose they are.
 LONGEST_WAIT = 120
@@ -62,6 +63,8 @@ class Usage(Record, frozen=True):
     # 0 stands for a process that the kernel does not name.
     users: Mapping[int, int]
     modules: frozenset[str]  # of the kernel, with connections of their own
+    # At the last listing: a process, a state, and how many of its queue pairs were in it.
+    states: frozenset[tuple[int, int, int]] = frozenset()
 
 
 class Watch(Record, frozen=True):
@@ -72,6 +75,7 @@ class Watch(Record, frozen=True):
     # Nobody else can move bytes, so even a query of no queue pair tells something.
     is_everyone: bool = False
     hurry: bool = False
+    wants_states: bool = False  # of every queue pair, because a job may be stuck
 
     def __bool__(self) -> bool:
         return bool(self.processes) or self.kernel

@@ -5,6 +5,18 @@ from collections.abc import Mapping
 
 from ibexporter.model.records import Record
 
+TICKS_PER_SECOND = 100  # in which a process's start is given
+
+
+class SettingsFile(Record, frozen=True):
+    """A stack's configuration file."""
+
+    path: str
+    prefix: str  # of the variables that it stands in for
+    overrides: bool = False  # even the environment
+    # Each value and its line. None if only the job's user can read the file.
+    settings: dict[str, tuple[str, int]] | None = None
+
 
 class Runtime(Record, frozen=True):
     """What a process was told and what it has loaded."""
@@ -16,6 +28,8 @@ class Runtime(Record, frozen=True):
     # The verbs files in its view of /dev, and whether it may open each. None if that cannot be seen.
     device_files: dict[str, bool] | None = None
     in_container: bool = False
+    memlock_ceiling: int | None = None  # to which its user may raise the limit
+    files: tuple[SettingsFile, ...] = ()  # the first wins
 
 
 class Process(Record, frozen=True):

@@ -2,10 +2,12 @@
 
 from typing import IO
 
+from msgspec.structs import asdict, replace
 from rich.table import Table
 from rich.text import Text
 
 from ibexporter.analysis.job.causes.case import OPERATOR
+from ibexporter.analysis.job.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, JobView, Life, Requested
 from ibexporter.model.verdicts import Verdict
@@ -49,11 +51,17 @@ def show(report: JobReport, file: IO[str], as_json: bool, knows_other_nodes: boo
     if len(job.life.steps) > 1:
         terminal.show("", _steps(job.life))
     for finding in job.life.causes:
-        _show_finding(terminal, "Cause", finding, is_sure=knows_other_nodes or finding.actor == OPERATOR)
+        is_sure = knows_other_nodes or finding.actor == OPERATOR
+        _show_finding(terminal, "Cause", replace(finding, commands=()), is_sure)
+    if job.life.causes and job.life.causes[0].commands:
+        terminal.show("", labelled(LABEL_WIDTH, ("Paste", text("Before the launcher, in the job's script:"))))
+        terminal.show_commands(job.life.causes[0].commands, LABEL_WIDTH + 2)
     if job.life.causes and not knows_other_nodes:
         caveat = "A dead link on any other node of the job would put it on TCP too."
         advice = f"`ibexporter report {state.id}` covers them all."
         terminal.show("", text(f"{caveat} This is only what {report.node} can see. {advice}"))
+    for finding in _findings(job):
+        _show_finding(terminal, "Finding" if finding in job.findings or state.ended else "Earlier", finding)
     for finding in state.request_faults:
         _show_finding(terminal, "Request", finding)
     if job.rdma or job.possible or job.tcp:
@@ -69,6 +77,8 @@ def _meaning(job: JobView) -> str:
     if state.verdict not in (verdict, Verdict.IDLE):
         last = "At its end it was" if state.ended else "Now it is"
         return f"It was {verdict} for {duration(job.life.seconds[verdict])}. {last} {state.verdict}."
+    if stuck := {STALLED.code, NEVER_CONNECTED.code}.intersection(state.findings):
+        return KINDS[stuck.pop()].summary
     meaning = MEANINGS[verdict]
     if verdict is Verdict.LOCAL_ONLY:
         ways = {"shared memory": state.ranks_on_shared_memory, "the adapter's loopback": job.rdma}
@@ -77,12 +87,17 @@ def _meaning(job: JobView) -> str:
     return meaning
 
 
+def _findings(job: JobView) -> list[Finding]:
+    return [*job.findings, *(past for past, _ in job.past_findings if past.code not in job.state.findings)]
+
+
 def _show_finding(terminal: Terminal, label: str, finding: Finding, is_sure: bool = True) -> None:
     title = text(finding.code, "bold").append(
         f" (for the {finding.actor} to fix)" if is_sure else " (on this node)", "not bold"
     )
-    rows = (label, title), ("", text(finding.evidence)), ("Fix", text(finding.fix))
-    terminal.show("", labelled(LABEL_WIDTH, *rows))
+    rows = [(label, title.append(", inferred" * finding.inferred, "not bold")), ("", text(finding.evidence))]
+    rows += [("Confirm", text(finding.confirm))] * finding.inferred
+    terminal.show("", labelled(LABEL_WIDTH, *rows, ("Fix", text(finding.fix))))
     terminal.show_commands(finding.commands, LABEL_WIDTH + 2)
 
 
@@ -209,6 +224,7 @@ def _flat(report: JobReport) -> dict[str, object]:
         "steps": job.life.steps,
         "unknown_reason": state.unknown_reason or None,
         "causes": job.life.causes,
+        "findings": [asdict(found) | {"current": found in job.findings} for found in _findings(job)],
         "stacks": state.stacks,
         "ranks": state.ranks,
         "ranks_on_shared_memory": state.ranks_on_shared_memory,

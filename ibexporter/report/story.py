@@ -10,6 +10,7 @@ from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
 from ibexporter.analysis.job.causes import BY_CODE, PRECEDENCE, UNDETERMINED
+from ibexporter.analysis.job.findings.kinds import KINDS
 from ibexporter.model.records import DIRECTIONS, RX, TX
 from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 from ibexporter.report import archive
@@ -55,6 +56,7 @@ class _Node:
         self.seconds: dict[Verdict, float] = defaultdict(float)
         self.causes: dict[str, float] = defaultdict(float)
         self.faults: dict[tuple[str, str, bool], float] = defaultdict(float)
+        self.findings: set[str] = set()
         self.runs: dict[float, float] = defaultdict(float)  # how long each lasted, by its start
         self.facts: dict[str, float] = defaultdict(float)
 
@@ -69,6 +71,8 @@ class _Node:
             self.runs[float(labels["run"])] += value
         elif measure == FALLBACK:
             self.causes[labels["cause"]] += value
+        elif "finding" in labels:
+            self.findings.add(labels["finding"])
         elif name := labels.get("problem") or labels.get("counter"):
             self.faults[port, name, "problem" in labels] += value
         elif measure == TCP_SENT:
@@ -125,7 +129,10 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
     # In two halves, which Prometheus works on side by side.
     halves = (f'{RUNS}{{{job.selector}, measure{sign}".*_transmitted_.*|.*rate.*"}}' for sign in ("=~", "!~"))
     dropped = "cluster, job_id, life, replica, prometheus_replica"
-    first, second = client.ask_all(*(Query(f"max without ({dropped}) ({half})", until) for half in halves))
+    current = f"ib_job_finding{{cluster={quote(job.cluster)}, job_id={quote(job.job_id)}}}"
+    first, second, findings = client.ask_all(
+        *(Query(f"max without ({dropped}) ({half})", until) for half in halves), Query(current, until)
+    )
     by_instance: dict[str, _Node] = {}
     lanes: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for row in chain(first, second):
@@ -136,6 +143,9 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
             (by_instance.get(instance) or by_instance.setdefault(instance, _Node(instance))).add(
                 labels, row.value[1]
             )
+    for row in findings:
+        if node := by_instance.get(row["instance"]):
+            node.findings.add(row["finding"])
     tallies = sorted(by_instance.values(), key=lambda node: (len(node.name), node.name))
     nodes = [node.story() for node in tallies]
     end = max([job.start, *(node.end for node in tallies)])
@@ -156,6 +166,11 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
         bool(simulated.result()),
         gravest(node.verdict for node in nodes),
         _causes(nodes),
+        [
+            Cause(*kind, names)
+            for kind in KINDS.values()
+            if (names := [node.name for node in tallies if kind.code in node.findings])
+        ],
         _use(links),
         nodes,
         int(max((node.facts["nodes"] for node in tallies), default=0)),
@@ -179,7 +194,15 @@ def _causes(nodes: Sequence[NodeStory]) -> list[Cause]:
     )
     rules = [BY_CODE.get(code, UNDETERMINED) for code in codes]
     return [
-        Cause(code, rule.summary, rule.fix, rule.actor, [node.node for node in nodes if node.cause == code])
+        Cause(
+            code,
+            rule.summary,
+            rule.fix,
+            rule.actor,
+            [node.node for node in nodes if node.cause == code],
+            bool(rule.confirm),
+            rule.confirm,
+        )
         for code, rule in zip(codes, rules, strict=True)
     ]
 

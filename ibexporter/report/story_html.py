@@ -37,13 +37,8 @@ def render(story: Story) -> str:
         f'<h1 class="{story.verdict}"><span>{_safe(wording.headline(story))}</span></h1>',
         _facts(wording.about(story)),
     ]
-    for cause in story.causes[:1]:
-        others = [("Also", f"{other.code} on {wording.few(other.nodes)}") for other in story.causes[1:]]
-        found = f"{cause.code} on {wording.few(cause.nodes)}. {cause.summary}"
-        parts += [
-            f"<h2>For the {cause.actor} to fix</h2>",
-            _facts([("Cause", found), ("Fix", cause.fix), *others]),
-        ]
+    for (label, title), *rows in wording.explanations(story):
+        parts += [f"<h2>{label}: {_safe(title)}</h2>", _facts(rows)]
     parts += ["<h2>Verdict over time, and bytes sent by all nodes</h2>", _plot(story.timeline)]
     parts += map(_table, wording.listings(story, MOST_ROWS))
     parts.append(f"<p>{wording.all_clear(story)}</p>")

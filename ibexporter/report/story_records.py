@@ -37,11 +37,15 @@ class NodeStory(Record, frozen=True):
 
 
 class Cause(Record, frozen=True):
+    """Of a fallback, or of being slow."""
+
     code: str
     summary: str
     fix: str
     actor: str
     nodes: list[str]
+    inferred: bool = False
+    confirm: str = ""
 
 
 class Fault(Record, frozen=True):
@@ -74,6 +78,7 @@ class Story(Record, frozen=True):
     simulated: bool
     verdict: Verdict
     causes: list[Cause]  # the job's first, then those that only other nodes name
+    findings: list[Cause]
     rdma: Use
     nodes: list[NodeStory]
     stated_nodes: int

@@ -26,18 +26,11 @@ def show_story(story: Story, file: IO[str], as_json: bool = False) -> None:
         return
     terminal.show(text(wording.headline(story), VERDICT_STYLES.get(story.verdict, "bold")), "")
     terminal.show(labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in wording.about(story))))
-    for cause in story.causes[:1]:
-        title = text(cause.code, "bold").append(
-            text(f" on {wording.few(cause.nodes)} (for the {cause.actor} to fix)", "not bold")
+    for (label, title), *rows in wording.explanations(story):
+        terminal.show(
+            "",
+            labelled(LABEL_WIDTH, (label, text(title, "bold")), *((name, text(fact)) for name, fact in rows)),
         )
-        others = "; ".join(f"{other.code} on {wording.few(other.nodes)}" for other in story.causes[1:])
-        rows = [
-            ("Cause", title),
-            ("", text(cause.summary)),
-            ("Fix", text(cause.fix)),
-            *[("Also", text(others))] * bool(others),
-        ]
-        terminal.show("", labelled(LABEL_WIDTH, *rows))
     terminal.show(
         "",
         labelled(

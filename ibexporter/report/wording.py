@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.model.verdicts import GRAVITY, Verdict
 from ibexporter.report.archive import when
-from ibexporter.report.story_records import Fault, Story, Use
+from ibexporter.report.story_records import Cause, Fault, Story, Use
 from ibexporter.report.terminal import duration, size
 
 NAMES_SHOWN = 4
@@ -60,20 +60,41 @@ def headline(story: Story) -> str:
     job, verdict, total = story.job, story.verdict, len(story.nodes)
     sentence = f"Job {job.array_id or job.job_id} {DID[verdict][story.ended]}"
     alike = [node for node in story.nodes if node.verdict is verdict]
-    if verdict in (Verdict.LOCAL_ONLY, Verdict.IDLE, Verdict.TCP_BY_DESIGN):
-        return f"{sentence}."
-    sentence += (
-        f" on {_nodes(total)}" if len(alike) == total else f" on {len(alike):,} of its {_nodes(total)}"
-    )
+    if verdict not in (Verdict.LOCAL_ONLY, Verdict.IDLE, Verdict.TCP_BY_DESIGN):
+        sentence += (
+            f" on {_nodes(total)}" if len(alike) == total else f" on {len(alike):,} of its {_nodes(total)}"
+        )
     if verdict in (Verdict.TCP_FALLBACK, Verdict.MIXED):
         sentence += f" for {duration(max(node.seconds_by_verdict[verdict] for node in alike))}"
         if story.causes and verdict is Verdict.TCP_FALLBACK:
             cause = story.causes[0]
             where = f" (on {few(cause.nodes)})" if len(cause.nodes) < total else ""
-            return f"{sentence}: {cause.summary.removesuffix('.')}{where}."
-    elif story.rdma.least and story.rdma.mean_use is not None:
+            return f"{sentence}{', probably because' * cause.inferred}: {cause.summary.removesuffix('.')}{where}."
+    elif verdict is Verdict.RDMA and story.rdma.least and story.rdma.mean_use is not None:
         sentence += f", at {_percent(story.rdma.mean_use)} of its links' rate on average"
+    if story.findings:
+        return f"{sentence}, but on {few(story.findings[0].nodes)}: {story.findings[0].summary}"
     return f"{sentence}."
+
+
+def explanation(label: str, cause: Cause) -> list[tuple[str, str]]:
+    title = (
+        f"{cause.code} on {few(cause.nodes)} (for the {cause.actor} to fix){', inferred' * cause.inferred}"
+    )
+    return [
+        (label, title),
+        ("", cause.summary),
+        *[("Confirm", cause.confirm)] * cause.inferred,
+        ("Fix", cause.fix),
+    ]
+
+
+def explanations(story: Story) -> Iterator[list[tuple[str, str]]]:
+    for cause in story.causes[:1]:
+        yield explanation("Cause", cause) + [
+            ("Also", f"{c.code} on {few(c.nodes)}") for c in story.causes[1:]
+        ]
+    yield from (explanation("Finding", finding) for finding in story.findings)
 
 
 def about(story: Story) -> list[tuple[str, str]]:

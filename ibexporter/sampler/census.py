@@ -88,4 +88,12 @@ class Census:
     def _summarise(self) -> None:
         counts = collections.Counter(pair.creator for pair in self._listed.values() if not pair.kernel_owner)
         modules = frozenset(pair.kernel_owner for pair in self.pairs) - {""}
-        self.usage = Usage(self._holders, {pid: counts[pid] for pid in self._domains.values()}, modules)
+        states = collections.Counter(
+            (p.creator, p.state) for p in self._listed.values() if not p.kernel_owner
+        )
+        self.usage = Usage(
+            self._holders,
+            {pid: counts[pid] for pid in self._domains.values()},
+            modules,
+            frozenset((*key, number) for key, number in states.items()),
+        )

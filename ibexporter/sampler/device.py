@@ -86,7 +86,7 @@ class DeviceSampler:
         if self._layout is None:
             self._descriptions.next = now + SETTLING_SECONDS
         self._driver = identity.identify_driver(self._path)
-        self._device = identity.describe_device(self._sysfs.path, self._name, self._driver)
+        self._device = identity.describe_device(self._sysfs.path, self._name, self._driver, self._sysfs.live)
         if self._sysfs.live and not self._netlink and "netlink" in self._options.collectors:
             try:
                 self._netlink = RdmaNetlink(self._device.name)

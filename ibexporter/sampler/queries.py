@@ -134,6 +134,8 @@ class QueryPolicy:
             past.round = past.bytes_at_round = -math.inf
         if self._census.has_unannounced_modules and rate and self._seldom_listings.due(now):
             self._list()
+        if watch.wants_states and not self._is_listed and rate and budget.credit >= 0:
+            self._list()
         counts = [port.bytes for port in reading.ports]
         # A port that counts no bytes may have moved some at any time.
         moved: object = now if any(None in count for count in counts) else counts

@@ -115,6 +115,7 @@ def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:
         **state.private_labels(shown_labels),
         "verdict": job.life.verdict,
         "causes": [cause.code for cause in job.life.causes],
+        "findings": [finding.code for finding, _ in job.past_findings],
         "seconds": round(job.seconds),
         "seconds_by_verdict": {verdict: round(seconds) for verdict, seconds in job.life.seconds.items()},
         "steps": [{"name": step.name, "verdict": step.verdict} for step in job.life.steps],

@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes, profile
 from ibexporter.analysis.job.causes.case import Case
@@ -12,6 +13,7 @@ from ibexporter.analysis.job.requests import FAULTS, check_requests
 from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
 from ibexporter.kernel import allowlist
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.hardware import GpuDirect
 from ibexporter.model.workload import Runtime
 from tests.support.node import Node
 from tests.support.testbed import start_rank
@@ -23,6 +25,7 @@ OMPI, OFI = ("ompi/libmpi.so.40",), ("lib/libfabric.so.1", *VERBS)
 NCCL = ("torch/libtorch_cpu.so", "torch/libnccl.so.2", "shm/nccl-Ab12Cd")
 INTEL = ("oneapi/mpi/lib/libmpi.so.12",)
 MLX5, BROADCOM = {}, {"name": "bnxt_re0", "module": "bnxt_en", "link_layer": "Ethernet"}
+EFA, OMNI_PATH = {"name": "rdmap0s0", "module": "efa"}, {"name": "hfi1_0", "module": "hfi1"}
 
 # The cause, the adapter, what the rank has mapped, its settings, and anything else about its situation.
 CASES = [
@@ -49,7 +52,19 @@ CASES = [
     ("ucx_without_verbs", MLX5, OMPI + UCX[:1], "", ""),
     ("conda_openmpi", MLX5, ("miniconda3/envs/a/lib/libmpi.so.40",), "", ""),
     ("openmpi_without_ucx", MLX5, OMPI, "", ""),
-    ("openmpi_prefers_tcp", BROADCOM, OMPI + UCX, "OMPI_MCA_btl=^openib", ""),
+    ("openmpi_prefers_tcp", BROADCOM, (*OMPI, *UCX, "lib/libbnxt_re-rdmav34.so"), "OMPI_MCA_btl=^openib", ""),
+    ("no_verbs_library", MLX5, NCCL + OMPI, "OMPI_MCA_pml=ob1 OMPI_MCA_btl=^openib", ""),
+    ("no_verbs_library", MLX5, NCCL + OMPI + UCX[:2], "UCX_TLS=tcp NCCL_IB_DISABLE=false", ""),
+    ("ucx_forced_tcp", MLX5, UCX, "UCX_TLS=tcp", ""),
+    ("openmpi_forced_tcp", MLX5, ("shm/sm_segment.n1",), "OMPI_MCA_pml=ob1", ""),
+    ("openmpi_forced_tcp", EFA, OMPI, "OMPI_MCA_mtl=^ofi", ""),
+    ("openmpi_without_ucx", OMNI_PATH, OMPI + UCX[:1], "OMPI_MCA_pml=^ucx", ""),
+    ("openmpi_without_ucx", MLX5, (*OMPI, "lib/libopen-pal.so.80"), "OMPI_MCA_btl=openib,tcp", ""),
+    ("ucx_devices_unmatched", MLX5, OMPI + UCX, "UCX_NET_DEVICES=mlx5_0", ""),
+    ("ucx_devices_unmatched", MLX5, OMPI + UCX, "UCX_NET_DEVICES=mlx5_*", ""),
+    ("ucx_forced_tcp", BROADCOM, OMPI + UCX, "OMPI_MCA_pml=ucx UCX_TLS=dc,tcp", ""),
+    ("libfabric_forced_tcp", EFA, INTEL + OFI, "FI_PROVIDER=^efa", ""),
+    ("intel_mpi_socket_provider", MLX5, INTEL + OFI, "I_MPI_FABRICS=shm:tcp FI_PROVIDER=^verbs", ""),
     ("openmpi_forced_tcp", MLX5, OMPI + UCX, "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self", ""),
     ("openmpi_forced_tcp", MLX5, OMPI, "OMPI_MCA_pml=^ucx", ""),
     ("ucx_devices_unmatched", MLX5, OMPI + UCX, "UCX_NET_DEVICES=ib0", ""),
@@ -126,6 +141,54 @@ def test_nccl_is_in_use_when_pytorch_has_its_watchdog(tree, processes):
     assert observe(tree, processes, MLX5, NCCL[:2], "", threads=["pt_nccl_watchdg"]).stacks == ("NCCL",)
 
 
+@pytest.mark.parametrize(
+    ("adapter", "maps", "settings", "commands", "is_inferred"),
+    [
+        (MLX5, OMPI + UCX, "UCX_NET_DEVICES=mlx5_0", ["export UCX_NET_DEVICES=mlx5_0:1"], True),
+        (MLX5, OMPI + UCX, "UCX_NET_DEVICES=mlx5_*", ["export UCX_NET_DEVICES=mlx5_0:1"], False),
+        (BROADCOM, OMPI, "", [], True),
+        ({"name": "qib0", "module": "ib_qib"}, OMPI, "", [], True),
+        (OMNI_PATH, (*INTEL, OFI[0], "lib/libpsm2.so.2"), "", ["export FI_PROVIDER=psm2"], True),
+        (EFA, INTEL + OFI[:1], "", ["export FI_PROVIDER=efa I_MPI_OFI_LIBRARY_INTERNAL=0"], True),
+        (MLX5, NCCL, "", [], True),
+    ],
+)
+def test_a_fix_names_only_what_would_work(tree, processes, adapter, maps, settings, commands, is_inferred):
+    cause = causes.explain(observe(tree, processes, adapter, maps, settings))[0]
+    assert (list(cause.commands), cause.inferred, bool(cause.confirm)) == (commands, is_inferred, is_inferred)
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "actor", "raising"), [(None, "user", ["ulimit -l unlimited"]), (1 << 23, "operator", [])]
+)
+def test_a_fix_is_one_block(tree, processes, ceiling, actor, raising):
+    case = observe(
+        tree, processes, {"name": "irdma0", "module": "ice"}, OMPI + OFI, "OMPI_MCA_pml=ob1", "low limit"
+    )
+    main, memlock = causes.explain(replace(case, runtime=replace(case.runtime, memlock_ceiling=ceiling)))
+    assert list(main.commands) == [
+        "export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi",
+        "export FI_PROVIDER=verbs,ofi_rxm",
+        *raising,
+    ]
+    assert (memlock.actor, memlock.commands) == (actor, ())
+
+
+@pytest.mark.parametrize(
+    ("files", "support"),
+    [
+        ({"nvidia/taint": "POE"}, GpuDirect.NEITHER),
+        ({"nvidia/taint": "OE"}, GpuDirect.DMA_BUF),
+        ({"nvidia/taint": "POE", "nvidia_peermem/version": "1"}, GpuDirect.PEER_MEMORY),
+        ({}, None),
+    ],
+)
+def test_the_nvidia_driver_is_told_from_sysfs(tree, node, files, support):
+    tree.device()
+    write(tree.sys / "module", files)
+    assert node.sample().devices[0].gpu_direct is support
+
+
 def test_another_stacks_settings_are_not_blamed(tree, processes):
     case = observe(
         tree, processes, MLX5, OMPI, "NCCL_IB_DISABLE=1 UCX_TLS=tcp I_MPI_FABRICS=tcp FI_PROVIDER=tcp"
@@ -148,6 +211,7 @@ DAPL = (*INTEL, "lib/libdat2.so.2", "lib/libdaploscm.so.2")
         (OMPI + UCX, "UCX_IB_SL=16", [], ["value_invalid"]),
         (OMPI + UCX, "OMPI_MCA_btl_openib_ib_service_level=2", [], ["variable_ignored"]),
         (OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=2", ["2 on 2"], []),
+        (NCCL + OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=3", ["2 on 2"], []),
         (NCCL, "NCCL_IB_PKEY=1 NCCL_IB_TC=41", ["0x8002", "41"], []),
         (NCCL, "NCCL_IB_PKEY=0x8002", ["index 32770"], ["pkey_absent"]),
         (DAPL, "DAPL_IB_PKEY=0x8002 DAPL_IB_SL=1", ["0x8002", "1 on 1"], []),
@@ -158,7 +222,7 @@ DAPL = (*INTEL, "lib/libdat2.so.2", "lib/libdaploscm.so.2")
     ],
 )
 def test_requests_are_checked_against_the_port(tree, processes, maps, settings, requested, faults):
-    found, wrong = check_requests(observe(tree, processes, TABLES, maps, settings))
+    found, wrong = check_requests(causes.carrier(observe(tree, processes, TABLES, maps, settings)))
     assert [f"{r.value} on {r.lane}" if r.lane else r.value for r in found] == requested
     assert [fault.code for fault in wrong] == faults
 

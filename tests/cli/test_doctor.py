@@ -81,3 +81,26 @@ def test_dat_conf(tree):
         ("warn", "dat.conf"): f"{path} names absent or down ports in ofa-v2-mlx4_0-1."
     }
     assert ("fail", "dat.conf") in complaints(tree, DAT_OVERRIDE=path, I_MPI_DAPL_PROVIDER="ofa-v2-mlx4_0-1")
+
+
+def test_a_file_in_the_home_directory(tree):
+    tree.device()
+    write(tree.root, {"ucx.conf": "UCX_TLS=tcp,self"})
+    assert f"{tree.root}/ucx.conf:1" in complaints(tree, HOME=str(tree.root))["fail", "settings"]
+
+
+def test_what_would_slow_a_job_down(tree):
+    for number in range(4):
+        tree.device(f"mlx5_{number}")
+    assert not complaints(tree)
+    assert "leaves 3 like ports idle" in complaints(tree, UCX_NET_DEVICES="mlx5_0:1")["warn", "speed"]
+    write(tree.sys, {"module/nvidia/taint": "POE"})
+    assert "nvidia_peermem" in complaints(tree)["warn", "speed"]
+
+
+def test_a_bad_gid_index(tree):
+    addresses = {"gids/0": "fe80:0000", "gids/1": "0000:0000:0000:0000:0000:ffff:c000:0201"}
+    types = {"gid_attrs/types/0": "IB/RoCE v1", "gid_attrs/types/1": "RoCE v2", "gid_attrs/ndevs/1": "eth0"}
+    tree.device(link_layer="Ethernet", **addresses, **types)
+    assert "Index 1 is routable" in complaints(tree, NCCL_IB_GID_INDEX="0")["warn", "speed"]
+    assert not complaints(tree, NCCL_IB_GID_INDEX="1")

@@ -80,7 +80,7 @@ def fleet(tmp_path_factory):
         fleet.show()
         n2.restart()
         n2.rest(2).run(30).rest(2)
-        n3.flow(KERNEL, 0, 5 * GB)
+        n3.flow(KERNEL, 0, 5 * GB, resent=0.05)
         n3.play(30)
         latest = max(node.now for node in fleet.nodes.values())
         for node in fleet.nodes.values():
@@ -146,6 +146,7 @@ def test_an_arrays_own_id_points_to_its_tasks(ask):
 def test_one_dead_link_is_the_whole_jobs_cause(ask):
     told = story(ask, 102)
     assert (told["causes"][0]["code"], told["causes"][0]["nodes"]) == ("no_active_port", ["n3"])
+    assert told["causes"][1]["inferred"]
     assert {fault["node"] for fault in told["faults"]} == {"n3"}
     assert told["summary"].startswith("Job 102 fell back to TCP on 4 nodes")
     assert told["summary"].endswith("(on n3).")
@@ -161,6 +162,7 @@ def test_a_running_job_with_an_odd_node_neighbours_and_a_restart(ask, fleet):
         assert use["transmitted_bytes"] + use["possible_transmitted_bytes"] >= 0.97 * true
     assert told["nodes"][1]["rdma"]["peak_use"] == pytest.approx(0.2, abs=0.02)
     assert {neighbour["job_id"] for neighbour in told["neighbours"]} == {"103", ""}
+    assert [(found["code"], found["nodes"]) for found in told["findings"]] == [("retransmitting", ["n3"])]
     assert not story(ask, ODD_ID)["neighbours"]
 
 

@@ -10,6 +10,8 @@ from ibexporter.model.records import Record
 from ibexporter.model.workload import Process, Runtime, count
 
 OPEN_MPI, INTEL_MPI, MVAPICH, MPICH, NCCL, RCCL = "Open MPI", "Intel MPI", "MVAPICH", "MPICH", "NCCL", "RCCL"
+UCX, LIBFABRIC = "UCX", "libfabric"
+SEGMENTS = {"sm_segment": OPEN_MPI, "vader_segment": OPEN_MPI, "Intel_MPI_": INTEL_MPI, "mpich_shm": MPICH}
 
 # They carry a job's start-up, standard streams and file copies, which never use RDMA.
 LAUNCHERS = re.compile(
@@ -77,8 +79,15 @@ def stacks_of(runtime: Runtime) -> tuple[str, ...]:
     is_bystander = "gloo_tcp_loop" in runtime.threads and not library(runtime, "mca_")
     if (path := library(runtime, "libmpi")) and not is_bystander:
         found.append(_mpi_flavour(path.lower(), runtime))
+    elif not path and not is_bystander:  # linked statically, and known by its shared memory
+        found += sorted({stack for segment, stack in SEGMENTS.items() if segment in runtime.mapped})[:1]
     if "nccl-" in runtime.mapped or "pt_nccl_watchdg" in runtime.threads or "NCCL " in runtime.threads:
         found.append(RCCL if library(runtime, r"librccl\.") else NCCL)
+    # These load their modules only when they are started.
+    if not found and ("ucx_shm_posix" in runtime.mapped or library(runtime, "libuct_")):
+        found.append(UCX)
+    if not found and library(runtime, r"lib\w+-fi\.so"):
+        found.append(LIBFABRIC)
     return tuple(found)
 
 

@@ -38,7 +38,7 @@ class Variable:
 
 
 def _needs(what: str, pattern: str) -> Callable[[Case], str]:
-    return lambda case: "" if case.library(pattern) else f"the ranks do not use {what}"
+    return lambda case: "" if case.carries(pattern) else f"the ranks do not use {what}"
 
 
 def _dapl(case: Case) -> str:

@@ -29,6 +29,13 @@ class Totals:
         self._rdma[port, kind] = add(self._rdma.get((port, kind), (0, 0)), amount)
         self.rdma_bytes += sum(amount) if kind not in (POSSIBLE, PACKETS) else 0
 
+    def by_port(self, with_possible: bool) -> dict[PortId, Pair]:
+        totals: dict[PortId, Pair] = {}
+        for (port, kind), amount in self._rdma.items():
+            if kind != PACKETS and (with_possible or kind != POSSIBLE):
+                totals[port] = add(totals.get(port, (0, 0)), amount)
+        return totals
+
     def note_rate(self, port: PortId, rate: float, link_rate: float) -> None:
         self._peaks[port] = max(rate, self._peaks.get(port, (0, 0))[0]), link_rate
 

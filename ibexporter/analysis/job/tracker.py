@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes
 from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job.findings.examiner import Examiner, Moved, Subject
+from ibexporter.analysis.job.findings.loads import Fabric
 from ibexporter.analysis.job.lifetime import Lifetime
-from ibexporter.analysis.job.profile import NCCL, NO_RUNTIME, RCCL, Profile, Role, build_profile, library
+from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
 from ibexporter.analysis.job.requests import check_requests
 from ibexporter.analysis.job.totals import Totals
 from ibexporter.analysis.job.verdict import Circumstances, Judge
@@ -23,14 +25,15 @@ from ibexporter.model.hostlist import HostList
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import Finding, JobState, JobView, PortState
 from ibexporter.model.verdicts import Verdict
-from ibexporter.model.workload import JobReading
+from ibexporter.model.workload import TICKS_PER_SECOND, JobReading
 
 PEERS_SHOWN = 8
 # A step's verdict is shown for this long after its ranks have gone, unless the next step shows its own.
 VERDICT_LINGERS = 60
-TICKS_PER_SECOND = 100
 # Past a limit, what was not read could change any other verdict.
 CONVICTIONS = (Verdict.TCP_FALLBACK, Verdict.MIXED)
+# With these, a job that seems silent may not be.
+BLIND_SPOTS = ("network_namespace", "sockets_unreadable", "traffic_unattributable", "too_large")
 
 
 class NodeView(Record, frozen=True):
@@ -65,6 +68,7 @@ class _Ranks:
     gone_at: float | None = None
     case: Case = field(default_factory=lambda: Case((), NO_RUNTIME, (), holds_device=False))
     basis: tuple[object, ...] = ()
+    incomplete: Case | None = None  # that of the last fallback, if some of its files could not be read
     ruling: Ruling = field(default_factory=Ruling)
     # What the ranks before them were found to do, and until when that is shown.
     before: tuple[Ruling, float] = field(default_factory=lambda: (Ruling(), -math.inf))
@@ -82,6 +86,7 @@ class JobTracker:
         self.undecided: dict[PortId, int] = {}
         self.ended_at: float | None = None
         self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3), is_partial=reading.predates)
+        self.examiner = Examiner(now, reading.predates)
         self._lifetime = Lifetime()
         self._times = _Times(now, now, now)
         self._ranks = _Ranks()
@@ -103,7 +108,7 @@ class JobTracker:
         elif ranks.identities and ranks.gone_at is None:
             ranks.gone_at = now
         elif not ranks.identities and self.profile.ranks:
-            self._next_step()
+            self._next_step(now)
 
     @property
     def is_single_node(self) -> bool:
@@ -120,8 +125,7 @@ class JobTracker:
     def update(self, node: NodeView, has_ended: bool) -> None:
         """Brings the verdict, what explains it and the job's record up to date."""
         now, times, ranks = node.now, self._times, self._ranks
-        stacks = ranks.case.stacks
-        runs_only_mpi = bool(stacks) and NCCL not in stacks and RCCL not in stacks
+        runs_only_mpi = ranks.case.uses_mpi and not ranks.case.uses_nccl
         circumstances = Circumstances(
             self.reading.exempt or not node.has_adapter, bool(self.undecided), runs_only_mpi
         )
@@ -135,6 +139,7 @@ class JobTracker:
         )
         if self.judge.decide(0 if is_over else sum(self.undecided.values()), circumstances):
             times.traffic = (times.traffic or (now, now))[0], now
+            self.examiner.progress.see_traffic(now)
         if self.tcp.earlier_rank_bytes and ranks.identities:
             age = now - min(started for _, started in ranks.identities) / TICKS_PER_SECOND
             self.judge.recall(self.tcp.earlier_rank_bytes, age, circumstances)
@@ -148,7 +153,7 @@ class JobTracker:
                 ranks.before = ranks.ruling, now + VERDICT_LINGERS
             self.judge.start_over()
             self.tcp.earlier_rank_bytes = 0
-            self._next_step(has_ended)
+            self._next_step(now, has_ended)
         if has_ended:
             self.ended_at, self.ports = now, frozenset()
         self._show(now)
@@ -163,11 +168,35 @@ class JobTracker:
             peers=tuple(str(ipaddress.ip_address(a)) for a in islice(self.tcp.peers.addresses, PEERS_SHOWN)),
             first_traffic_after=traffic and traffic[0] - began,
             quiet_seconds=traffic and until - traffic[1],
+            findings=self.examiner.current,
+            past_findings=self.examiner.lasting,
+            incomplete_grounds=self._ranks.incomplete,
         )
         return self.totals.fill(view, self.tcp, now)
 
-    def _next_step(self, has_ended: bool = False) -> None:
+    def examine(self, now: float, ports: Sequence[PortState], fabric: Fabric) -> None:
+        profile, reading = self.profile, self.reading
+        if reading.obstacle or self.state.unknown_reason in BLIND_SPOTS:
+            profile = Profile()
+        subject = Subject(
+            reading.id,
+            causes.carrier(Case(profile.stacks, profile.runtime, ports, bool(self.ports))),
+            frozenset(reading.pids),
+            len(profile.ranks),
+            self._moved(),
+            spans_nodes=bool(self.tcp.peers.spans_nodes or self.tcp.peers.addresses),
+            has_resources=bool(self.undecided),
+            undecided=sum(self.undecided.values()),
+        )
+        self.examiner.look(now, subject, fabric)
+        self._show(now)
+
+    def _moved(self) -> Moved:
+        return Moved(self.totals.by_port(with_possible=True), self.tcp.rank_bytes, self.tcp.external_bytes)
+
+    def _next_step(self, now: float, has_ended: bool = False) -> None:
         ranks = self._ranks
+        self.examiner.next_step(now, self._moved(), follows_ranks=bool(ranks.identities))
         ranks.identities, ranks.gone_at = frozenset() if has_ended else self.profile.ranks, None
         names = sorted({self.reading.steps.get(pid, "") for pid, _ in ranks.identities})
         self._lifetime.next_step(
@@ -199,6 +228,10 @@ class JobTracker:
             verdict
         )
         ranks.ruling = Ruling(verdict, reason, explain(ranks.case) if explain else ())
+        if verdict is Verdict.TCP_FALLBACK:
+            ranks.incomplete = (
+                ranks.case if any(f.settings is None for f in ranks.case.runtime.files) else None
+            )
         reading = self.reading
         hints = replace(reading.hints, host_lists=())
         self.state = replace(
@@ -208,7 +241,9 @@ class JobTracker:
     def _describe(self, ports: Sequence[PortState]) -> None:
         state, profile = self.state, self.profile
         held = [port for port in ports if port.id in self.ports]
-        requested, faults = check_requests(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
+        requested, faults = check_requests(
+            causes.carrier(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
+        )
         self.state = replace(
             state,
             stacks=profile.stacks,
@@ -227,6 +262,8 @@ class JobTracker:
         shown = (ruling, self.ended_at is not None, tuple(sorted(self.ports)))
         if shown != ((state.verdict, state.unknown_reason, state.causes), state.ended, state.ports):
             self.state = replace(state, **ruling._asdict(), ended=shown[1], ports=shown[2])
+        if (findings := tuple(finding.code for finding in self.examiner.current)) != state.findings:
+            self.state = replace(self.state, findings=findings)
 
     def _verdict(self, sockets_obstacle: str) -> tuple[Verdict, str]:
         verdict, reading = self.judge.verdict, self.reading

@@ -30,12 +30,12 @@ class PortHistory:
         self._slow = SlowCounters()
         self._swept_at = device.time
         self._sent_since_sweep = 0
-        self._retry_rate = 0.0
+        self.retry_rate = 0.0
 
     def update(self, device: DeviceReading, reading: PortReading) -> tuple[Interval, Sweep | None]:
         self.device, self.reading = device.device, reading
         self._health.see_link(device.time, reading.link, any(reading.bytes))
-        interval = self._traffic.update(device, reading, self._retry_rate)
+        interval = self._traffic.update(device, reading, self.retry_rate)
         self._sent_since_sweep += (interval.bytes or (0, 0))[TX] + interval.ipoib[TX]
         is_swept = reading.counters is not self._slow.raw
         return interval, self._sweep(device.time, reading.counters) if is_swept else None
@@ -84,7 +84,7 @@ class PortHistory:
         self.counters = CounterValues(self.id, self._slow.values)
         self._health.see_counters(now, self._slow.values, advances, seconds, self._sent_since_sweep)
         self._swept_at, self._sent_since_sweep = now, 0
-        self._retry_rate = sum(step for c, step in advances.items() if c.quantity.is_retry) / max(seconds, 1)
+        self.retry_rate = sum(step for c, step in advances.items() if c.quantity.is_retry) / max(seconds, 1)
         errors = {
             c.name: int(step) for c, step in advances.items() if c.quantity.is_error or c is LINK_DOWNED
         }

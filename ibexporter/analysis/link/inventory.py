@@ -8,6 +8,7 @@ from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.model.hardware import Device, DeviceReading, PortId
 from ibexporter.model.snapshot import CounterValues, PortState
+from ibexporter.model.usage import Usage
 
 MOST_LOST_DEVICES = 64
 
@@ -24,6 +25,10 @@ class DeviceTable:
     @property
     def devices(self) -> tuple[Device, ...]:
         return tuple(reading.device for reading in self._readings.values())
+
+    @property
+    def usages(self) -> dict[str, Usage]:
+        return {name: reading.usage for name, reading in self._readings.items() if reading.usage}
 
     @property
     def lost(self) -> tuple[str, ...]:

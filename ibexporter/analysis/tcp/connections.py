@@ -27,6 +27,7 @@ class TcpAccount:
         self.predates = predates
         self.peers = Peers()
         self.earlier_rank_bytes = 0  # to its other nodes, before the first dump
+        self.rank_bytes = 0  # since then
         self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
         self.kinds: dict[str, str] = {}  # of each interface
         # To the job's other nodes, since the verdict last looked.
@@ -43,8 +44,13 @@ class TcpAccount:
     def peer_bytes(self) -> int:
         return sum(sum(total) for (peer, _), total in self.totals.items() if peer == "job")
 
+    @property
+    def external_bytes(self) -> int:
+        return sum(map(sum, self.totals.values())) - self.peer_bytes
+
     def take_recent(self, role: Role) -> Exchange:
         taken, self.recent[role] = self.recent[role], Exchange()
+        self.rank_bytes += taken.bytes * (role is Role.RANK)
         return taken
 
 

@@ -1,7 +1,13 @@
 """Why a job is on TCP, and what to change. Settings only explain: the verdict is already in."""
 
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from ibexporter.analysis.job.causes import host, mpich, nccl, openmpi, transports
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, Rule
+from ibexporter.analysis.job.profile import NCCL, RCCL
 from ibexporter.model.snapshot import Finding
 
 # The first that applies is the main cause.
@@ -24,7 +30,6 @@ RULES = (
     transports.libfabric_forced_tcp,
     transports.libfabric_device_unmatched,
     transports.psm3_forced_sockets,
-    openmpi.openmpi_prefers_tcp,
     # Inferences, the most specific first.
     host.no_device_files,
     nccl.no_verbs_library,
@@ -33,10 +38,11 @@ RULES = (
     host.no_verbs_provider,
     host.verbs_provider_mismatch,
     openmpi.openib_cannot_connect,
+    openmpi.openmpi_prefers_tcp,
+    transports.ucx_skips_iwarp,
     openmpi.openmpi_without_ucx,
     mpich.mpich_without_rdma,
     mpich.intel_mpi_socket_provider,
-    transports.ucx_skips_iwarp,
     transports.ucx_without_verbs,
     transports.ucx_verbs_mismatch,
     # More often a crash than a fallback, so it comes last: it is the next thing to go wrong.
@@ -47,8 +53,8 @@ UNDETERMINED = Rule(
     "undetermined",
     "No known cause fits.",
     lambda case: "Nothing in the ranks' settings, libraries or limits explains it.",
-    "Look for settings that cannot be seen from outside: mca-params.conf, ucx.conf, nccl.conf, or the program's "
-    "own. To see the stack's reasons, rerun with NCCL_DEBUG=INFO, UCX_LOG_LEVEL=info or FI_LOG_LEVEL=info.",
+    "Look for settings that the program makes itself. To see the stack's reasons, rerun with NCCL_DEBUG=INFO, "
+    "UCX_LOG_LEVEL=info or FI_LOG_LEVEL=info.",
     OPERATOR,
 )
 
@@ -56,27 +62,52 @@ BY_CODE = {rule.code: rule for rule in (*RULES, UNDETERMINED)}
 PRECEDENCE = {code: position for position, code in enumerate(BY_CODE, start=1)}
 
 
-def _finding(rule: Rule, case: Case) -> Finding | None:
-    evidence = rule.test(case)
-    return (
-        Finding(rule.code, evidence, rule.fix, rule.actor, tuple(rule.commands(case))) if evidence else None
-    )
-
-
 def explain(case: Case) -> tuple[Finding, ...]:
-    """Every cause of a fallback, the main one first."""
+    """Every cause of a fallback. The main one comes first, and has the commands of them all."""
+    # Where NCCL has started it carries the data, and MPI only starts it.
+    found = _causes(carrier(case))
+    if not found and case.uses_nccl and case.uses_mpi:
+        beside = replace(case, stacks=[stack for stack in case.stacks if stack not in (NCCL, RCCL)])
+        confirm = "NCCL_DEBUG=INFO, to see that NCCL itself does not use sockets"
+        found = [replace(cause, inferred=True, confirm=cause.confirm or confirm) for cause in _causes(beside)]
+    if memlock := host.low_memlock.apply(case):
+        # By itself it more often crashes a job, so it only fits.
+        found.append(
+            memlock if found else replace(memlock, inferred=True, confirm="a rerun with a higher limit")
+        )
+    main, *others = found or filter(None, [UNDETERMINED.apply(case)])
+    block = _one_block([command for cause in (main, *others) for command in cause.commands])
+    return replace(main, commands=block), *(replace(cause, commands=()) for cause in others)
+
+
+def carrier(case: Case) -> Case:
+    """With only the stack that carries the data."""
+    return replace(case, stacks=[stack for stack in case.stacks if stack in (NCCL, RCCL)] or case.stacks)
+
+
+def _causes(case: Case) -> list[Finding]:
+    """Only the first inference counts, and only if no other rule applies."""
     found: list[Finding] = []
     for rule in RULES:
-        if not (rule.is_inference and found) and (finding := _finding(rule, case)):
+        if rule is not host.low_memlock and not (rule.confirm and found) and (finding := rule.apply(case)):
             found.append(finding)
-    return tuple(found or filter(None, [_finding(UNDETERMINED, case)]))
+    return found
+
+
+def _one_block(commands: Sequence[str]) -> tuple[str, ...]:
+    """Without the lines whose every variable a later line sets again."""
+    names = [
+        set(re.findall(r"(?:^unset | )(\w+)(?:=|$)", line)) if "ulimit" not in line else {line}
+        for line in commands
+    ]
+    return tuple(line for at, line in enumerate(commands) if not names[at] <= set().union(*names[at + 1 :]))
 
 
 def explain_design(case: Case) -> tuple[Finding, ...]:
     """TCP by design is no fault, but sometimes there is a faster choice."""
-    return tuple(filter(None, [_finding(nccl.gloo_backend, case)]))
+    return tuple(filter(None, [nccl.gloo_backend.apply(case)]))
 
 
 def foresee(case: Case) -> tuple[Finding, ...]:
     """What would keep a job that starts now off RDMA, as far as that is certain before it runs."""
-    return tuple(filter(None, (_finding(rule, case) for rule in RULES if not rule.is_inference)))
+    return tuple(filter(None, (rule.apply(case) for rule in RULES if not rule.confirm)))

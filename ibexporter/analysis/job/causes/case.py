@@ -5,28 +5,55 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ibexporter.analysis.job import profile
-from ibexporter.model.snapshot import PortState
-from ibexporter.model.workload import Runtime
+from ibexporter.model.snapshot import Finding, Grounds, PortState
+from ibexporter.model.workload import SettingsFile
 
 USER, OPERATOR = "user", "operator"
+# What stands for "not set", where only the environment can undo a file's setting. For the rest it is "".
+DEFAULTS = {
+    "NCCL_IB_DISABLE": "0",
+    "NCCL_NET": "IB",
+    "NCCL_NET_GDR_LEVEL": "PXB",
+    "NCCL_DMABUF_ENABLE": "1",
+    "UCX_TLS": "all",
+    "UCX_NET_DEVICES": "all",
+}
 
 
-@dataclass(frozen=True)
-class Case:
-    stacks: Sequence[str]
-    runtime: Runtime
-    ports: Sequence[PortState]
-    holds_device: bool
+class Case(Grounds, frozen=True):
+    def file_of(self, variable: str) -> SettingsFile | None:
+        """The file whose setting counts, or would if the environment had none."""
+        return next((file for file in self.runtime.files if variable in (file.settings or ())), None)
+
+    def source(self, variable: str) -> tuple[str, str]:
+        """The value that the stack goes by, and the file and line that it comes from, if any."""
+        exported, file = self.runtime.environment.get(variable), self.file_of(variable)
+        if file and file.settings:
+            value, line = file.settings[variable]
+            # Launchers copy their files' settings into the environment.
+            if file.overrides or exported in (None, value):
+                return value, f"{file.path}:{line}"
+        return (exported or "").strip(), ""
 
     def get(self, variable: str) -> str:
-        return self.runtime.environment.get(variable, "").strip()
+        return self.source(variable)[0]
 
     def show(self, *variables: str) -> str:
         """The settings as the user would have typed them."""
-        return " ".join(f"{name}={shlex.quote(self.get(name))}" for name in variables if self.get(name))
+        sources = ((name, *self.source(name)) for name in variables)
+        return " ".join(
+            f"{name}={shlex.quote(value)}{f' (from {place})' * bool(place)}"
+            for name, value, place in sources
+            if value
+        )
 
     def library(self, pattern: str) -> str:
         return profile.library(self.runtime, pattern)
+
+    def carries(self, pattern: str) -> str:
+        """A library that is loaded, and that the data can go through. NCCL uses other layers only by a plugin."""
+        is_bypassed = self.uses_nccl and not self.uses_mpi and not self.library("lib[nr]ccl-net")
+        return "" if is_bypassed else self.library(pattern)
 
     def uses(self, *stacks: str) -> bool:
         return any(stack in self.stacks for stack in stacks)
@@ -38,6 +65,10 @@ class Case:
     @property
     def uses_nccl(self) -> bool:
         return self.uses(profile.NCCL, profile.RCCL)
+
+    @property
+    def mpi(self) -> str:
+        return self.library("libmpi") or "a statically linked MPI"
 
     @property
     def active(self) -> list[PortState]:
@@ -55,32 +86,56 @@ class Case:
         return ", ".join(f"{port.id.device}:{port.id.number}" for port in self.active)
 
 
+Test = Callable[[Case], str | None]
+Commands = Callable[[Case], Sequence[str]]
+
+
 @dataclass(frozen=True)
 class Rule:
     code: str
     summary: str
     # The evidence, as a sentence, if the rule applies.
-    test: Callable[[Case], str | None]
+    test: Test
     fix: str
     actor: str = USER
-    commands: Callable[[Case], Sequence[str]] = lambda case: ()
-    # A rule that reasons from what is absent. Only the first such counts, and only if no other rule applies.
-    is_inference: bool = False
+    commands: Commands = lambda case: ()
+    # For a rule that reasons from what is absent: the command that would show it to be right.
+    confirm: str = ""
+    # The same, for a rule that is only sometimes unsure.
+    doubt: Callable[[Case], str] = lambda case: ""
+    # When the user's own commands would not be enough.
+    needs_operator: Callable[[Case], bool] = lambda case: False
+
+    def apply(self, case: Case) -> Finding | None:
+        if not (evidence := self.test(case)):
+            return None
+        actor, commands = (OPERATOR, ()) if self.needs_operator(case) else (self.actor, self.commands(case))
+        confirm = self.confirm or self.doubt(case)
+        return Finding(self.code, evidence, self.fix, actor, tuple(commands), bool(confirm), confirm)
 
 
 def rule(
     summary: str,
     fix: str,
     actor: str = USER,
-    commands: Callable[[Case], Sequence[str]] = lambda case: (),
-    is_inference: bool = False,
-) -> Callable[[Callable[[Case], str | None]], Rule]:
+    commands: Commands = lambda case: (),
+    confirm: str = "",
+    doubt: Callable[[Case], str] = lambda case: "",
+    needs_operator: Callable[[Case], bool] = lambda case: False,
+) -> Callable[[Test], Rule]:
     """Makes a rule of a test. The function's name is the cause's code, which users rely on."""
-    return lambda test: Rule(test.__name__, summary, test, fix, actor, commands, is_inference)
+    return lambda test: Rule(
+        test.__name__, summary, test, fix, actor, commands, confirm, doubt, needs_operator
+    )
 
 
-def unset(*variables: str) -> Callable[[Case], Sequence[str]]:
-    return lambda case: ["unset " + " ".join(name for name in variables if case.get(name))]
+def clear(*variables: str) -> Commands:
+    """Unsetting a variable would leave a file's setting in force."""
+    return lambda case: [
+        f"export {name}={DEFAULTS.get(name, '')}" if case.file_of(name) else f"unset {name}"
+        for name in variables
+        if case.get(name)
+    ]
 
 
 def selects(setting: str, name: str) -> bool:

@@ -42,7 +42,9 @@ def enroot_hides_devices(case: Case) -> str | None:
     "on Kubernetes request the RDMA resource.",
 )
 def no_device_in_container(case: Case) -> str | None:
-    if _sees_no_device(case) and case.runtime.in_container and not enroot_hides_devices.test(case):
+    # In a container with its own PIDs there is no outside to compare with, but the kernel has made the files.
+    is_contained = case.runtime.in_container or any(p.device.is_live and p.device.files for p in case.active)
+    if _sees_no_device(case) and is_contained and not enroot_hides_devices.test(case):
         return "The ranks run in a container that has no /dev/infiniband/uverbs*."
     return None
 
@@ -62,7 +64,7 @@ def device_not_accessible(case: Case) -> str | None:
 @rule(
     "libibverbs has no provider for this adapter.",
     "Install the provider where the job runs: ibverbs-providers on Debian and Ubuntu, libibverbs on EL.",
-    is_inference=True,
+    confirm="ibv_devinfo, where the job runs",
 )
 def no_verbs_provider(case: Case) -> str | None:
     names = [PROVIDERS.get(driver, driver) for driver in case.drivers if driver != "unknown"]
@@ -76,7 +78,7 @@ def no_verbs_provider(case: Case) -> str | None:
     "The node has no RDMA device files.",
     "Load the ib_uverbs module, and have rdma-core load it at boot.",
     OPERATOR,
-    is_inference=True,
+    confirm="ls /dev/infiniband; lsmod | grep ib_uverbs",
 )
 def no_device_files(case: Case) -> str | None:
     if _sees_no_device(case) and not any(port.device.files for port in case.active):
@@ -87,10 +89,10 @@ def no_device_files(case: Case) -> str | None:
 @rule(
     "The container's verbs provider does not match the node's driver.",
     "Use the provider that matches the node's driver: bind the node's own into the container.",
-    is_inference=True,
+    confirm="ibv_devinfo, in the container",
 )
 def verbs_provider_mismatch(case: Case) -> str | None:
-    provider = case.library(f"lib({'|'.join(case.drivers) or '-'})[.-]")
+    provider = case.library(f"lib({'|'.join(PROVIDERS.get(name, name) for name in case.drivers) or '-'})[.-]")
     if case.uses_nccl and case.runtime.in_container and provider and not case.holds_device:
         return f"{provider} is loaded and a port is active, yet no device is open."
     return None
@@ -99,12 +101,12 @@ def verbs_provider_mismatch(case: Case) -> str | None:
 @rule(
     "The MPI inside the Apptainer image cannot drive the fabric.",
     "Bind the node's MPI and verbs libraries into the container, or rebuild the image with UCX and rdma-core.",
-    is_inference=True,
+    confirm="ucx_info -d; fi_info -l, in the container",
 )
 def container_mpi_without_rdma(case: Case) -> str | None:
     in_apptainer = not {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}.isdisjoint(case.runtime.environment)
     if case.uses_mpi and in_apptainer and not case.holds_device:
-        return f"The ranks use {case.library('libmpi')} under Apptainer, and have no RDMA device open."
+        return f"The ranks use {case.mpi} under Apptainer, and have no RDMA device open."
     return None
 
 
@@ -112,8 +114,10 @@ def container_mpi_without_rdma(case: Case) -> str | None:
     "The limit on locked memory is too low to register buffers.",
     "Raise the limit. If it cannot be raised, the operator sets LimitMEMLOCK=infinity for the "
     "scheduler's daemon, and under Slurm PropagateResourceLimitsExcept=MEMLOCK.",
-    OPERATOR,
-    commands=lambda case: ["ulimit -l unlimited"],
+    commands=lambda case: [f"ulimit -l {(case.runtime.memlock_ceiling or 0) >> 10 or 'unlimited'}"],
+    needs_operator=lambda case: (
+        case.runtime.memlock_ceiling is not None and case.runtime.memlock_ceiling < LOW_MEMLOCK
+    ),
 )
 def low_memlock(case: Case) -> str | None:
     limit = case.runtime.memlock

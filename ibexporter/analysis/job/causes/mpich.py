@@ -1,15 +1,34 @@
 """Causes in the MPICH family: MPICH itself, MVAPICH and Intel MPI."""
 
 import re
+from collections.abc import Sequence
 
-from ibexporter.analysis.job.causes.case import OPERATOR, Case, rule, unset
+from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule
 from ibexporter.analysis.job.profile import INTEL_MPI, MPICH, MVAPICH
 
 FABRIC_VARIABLES = ("I_MPI_FABRICS", "I_MPI_FABRICS_LIST", "I_MPI_DEVICE")
 HCA_VARIABLES = ("MV2_IBA_HCA", "MVP_IBA_HCA")
 
 
-@rule("Intel MPI is told to use TCP.", "Remove the setting.", commands=unset(*FABRIC_VARIABLES))
+def _is_before_2019(case: Case) -> bool:
+    """Since then Intel MPI has only libfabric, and ignores the older ways to choose a fabric."""
+    return case.uses(INTEL_MPI) and not case.library("libfabric")
+
+
+def _name_the_provider(case: Case) -> Sequence[str]:
+    driver = "mlx5" if "mlx5" in case.drivers else next(iter(case.drivers), "")
+    if _is_before_2019(case):
+        # With no fallback it says why it cannot start.
+        return [f"export I_MPI_FABRICS=shm:{'tmi' if driver in ('hfi1', 'qib') else 'ofa'} I_MPI_FALLBACK=0"]
+    if driver == "efa":
+        return ["export FI_PROVIDER=efa I_MPI_OFI_LIBRARY_INTERNAL=0"]
+    # Naming a provider that cannot start would stop the job.
+    provider = "mlx" if driver == "mlx5" else "psm2" if driver == "hfi1" else "verbs"
+    needed = {"mlx": "libucp", "psm2": "libpsm2", "verbs": "libibverbs"}[provider]
+    return [f"export FI_PROVIDER={provider}"] * bool(case.library(needed))
+
+
+@rule("Intel MPI is told to use TCP.", "Remove the setting.", commands=clear(*FABRIC_VARIABLES))
 def intel_mpi_forced_tcp(case: Case) -> str | None:
     fabrics, preferences, device = (case.get(name).lower() for name in FABRIC_VARIABLES)
     # In `a:b`, b is the fabric between nodes.
@@ -18,13 +37,13 @@ def intel_mpi_forced_tcp(case: Case) -> str | None:
         or preferences.partition(",")[0] == "tcp"
         or device in ("sock", "ssm")
     )
-    return f"The ranks have {case.show(*FABRIC_VARIABLES)}." if forced and case.uses(INTEL_MPI) else None
+    return f"The ranks have {case.show(*FABRIC_VARIABLES)}." if forced and _is_before_2019(case) else None
 
 
 @rule(
     "The DAPL provider names a port that is absent or down.",
     "Name an entry of dat.conf whose port is active. `ibexporter doctor` checks them.",
-    commands=unset("I_MPI_DAPL_PROVIDER"),
+    commands=clear("I_MPI_DAPL_PROVIDER"),
 )
 def dapl_provider_unmatched(case: Case) -> str | None:
     match = re.fullmatch(
@@ -32,7 +51,7 @@ def dapl_provider_unmatched(case: Case) -> str | None:
     )
     if (
         match
-        and case.uses(INTEL_MPI)
+        and _is_before_2019(case)
         and case.active
         and match.groups() not in [port.id for port in case.active]
     ):
@@ -43,7 +62,7 @@ def dapl_provider_unmatched(case: Case) -> str | None:
 @rule(
     "MVAPICH is pointed at an adapter that is not there.",
     "Correct or remove the setting.",
-    commands=unset(*HCA_VARIABLES),
+    commands=clear(*HCA_VARIABLES),
 )
 def mvapich_hca_unmatched(case: Case) -> str | None:
     named = {name for variable in HCA_VARIABLES for name in case.get(variable).split(":") if name}
@@ -59,13 +78,14 @@ def mvapich_hca_unmatched(case: Case) -> str | None:
 
 @rule(
     "Intel MPI found no RDMA provider, and settled on sockets.",
-    "Name the provider, and check that FI_PROVIDER_PATH holds it. The mlx provider needs UCX installed.",
-    commands=lambda case: [f"export FI_PROVIDER={'mlx' if case.has_mellanox else 'verbs'}"],
-    is_inference=True,
+    "Check that FI_PROVIDER_PATH holds the adapter's provider, and name it: mlx, which needs UCX installed, psm2 for "
+    "Omni-Path, efa from AWS's own libfabric, or else verbs. Before 2019, Omni-Path needs tmi.conf, or TMI_CONFIG.",
+    commands=_name_the_provider,
+    confirm="I_MPI_DEBUG=4 mpirun ...",
 )
 def intel_mpi_socket_provider(case: Case) -> str | None:
     if case.uses(INTEL_MPI) and not case.holds_device:
-        return f"The ranks use {case.library('libmpi')}, and have no RDMA device open."
+        return f"The ranks use {case.mpi}, and have no RDMA device open."
     return None
 
 
@@ -73,9 +93,9 @@ def intel_mpi_socket_provider(case: Case) -> str | None:
     "This MPICH or MVAPICH was built without an RDMA device.",
     "Use a build with --with-device=ch4:ucx, or ch4:ofi with libfabric's verbs provider.",
     OPERATOR,
-    is_inference=True,
+    confirm="mpichversion",
 )
 def mpich_without_rdma(case: Case) -> str | None:
     if case.uses(MPICH, MVAPICH) and not case.library("libucp|libibverbs|libpsm2"):
-        return f"The ranks use {case.library('libmpi')}, and have loaded neither UCX nor verbs."
+        return f"The ranks use {case.mpi}, and have loaded neither UCX nor verbs."
     return None

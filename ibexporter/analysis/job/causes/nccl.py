@@ -1,6 +1,8 @@
 """Causes in NCCL, RCCL and PyTorch."""
 
-from ibexporter.analysis.job.causes.case import Case, rule, unset
+import re
+
+from ibexporter.analysis.job.causes.case import Case, clear, rule
 from ibexporter.model.snapshot import PortState
 
 
@@ -15,26 +17,27 @@ def hca_selects(setting: str, port: PortState) -> bool:
         same_device = port.id.device == name if exact else port.id.device.startswith(name)
         return same_device and number in ("", port.id.number)
 
-    return any(matches(item) for item in items.removeprefix("=").split(",") if item) != negated
+    listed = [item for item in items.removeprefix("=").split(",") if item]
+    return (not listed or any(map(matches, listed))) != negated
 
 
 @rule(
     "NCCL_IB_DISABLE turns off InfiniBand and RoCE.",
     "Remove the setting. A launcher or the platform may have added it.",
-    commands=unset("NCCL_IB_DISABLE"),
+    commands=clear("NCCL_IB_DISABLE"),
 )
 def nccl_ib_disabled(case: Case) -> str | None:
-    is_set = case.get("NCCL_IB_DISABLE").strip("0")
+    is_set = re.match(r"[+-]?(0[xX]0*[1-9a-fA-F]|0*[1-9])", case.get("NCCL_IB_DISABLE"))  # a word counts as 0
     return f"The ranks have {case.show('NCCL_IB_DISABLE')}." if case.uses_nccl and is_set else None
 
 
-@rule("NCCL_NET asks for sockets.", "Remove the setting.", commands=unset("NCCL_NET"))
+@rule("NCCL_NET asks for sockets.", "Remove the setting.", commands=clear("NCCL_NET"))
 def nccl_forced_sockets(case: Case) -> str | None:
     is_set = case.get("NCCL_NET").lower() == "socket"
     return f"The ranks have {case.show('NCCL_NET')}." if case.uses_nccl and is_set else None
 
 
-@rule("NCCL_IB_HCA matches no active port.", "Correct or remove the setting.", commands=unset("NCCL_IB_HCA"))
+@rule("NCCL_IB_HCA matches no active port.", "Correct or remove the setting.", commands=clear("NCCL_IB_HCA"))
 def nccl_hca_unmatched(case: Case) -> str | None:
     setting = case.get("NCCL_IB_HCA")
     if (
@@ -60,9 +63,10 @@ def nccl_plugin_missing(case: Case) -> str | None:
 
 
 @rule(
-    "NCCL found no libibverbs.",
-    "Install rdma-core with its providers where the job runs, which may be a container image.",
-    is_inference=True,
+    "NCCL has not loaded libibverbs: it is missing, or the program itself turns InfiniBand off.",
+    "Install rdma-core with its providers where the job runs, which may be a container image. If it is there, look "
+    "for NCCL_IB_DISABLE or NCCL_NET in the program.",
+    confirm="NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET, then read the NET/IB lines",
 )
 def no_verbs_library(case: Case) -> str | None:
     return (

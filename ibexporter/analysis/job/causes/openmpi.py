@@ -3,59 +3,79 @@
 import re
 from collections.abc import Sequence
 
-from ibexporter.analysis.job.causes.case import OPERATOR, Case, rule, selects, unset
+from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
 from ibexporter.analysis.job.profile import OPEN_MPI
 
 PML, BTL, MTL = "OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"
-RDMA_BTLS = ("openib", "uct", "ofi")
+# The ways in which Open MPI reaches each adapter by itself. UCX is its way to the rest.
+MTLS = {"efa": ("ofi",), "hfi1": ("psm2", "ofi"), "qib": ("psm",)}
+BUILT_WITH = {"efa": "libfabric", "hfi1": "PSM2", "qib": "PSM, which only Open MPI 4 and older have"}
+THROUGH_LIBFABRIC = ("irdma", "erdma", "siw", "rxe")
 
-_OFI = "export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi"
-_VERBS = (_OFI, "export FI_PROVIDER=verbs,ofi_rxm")
-# What puts Open MPI on each adapter that it does not pick by itself. The rest work through UCX.
-SETTINGS = {
-    "efa": (_OFI, "export FI_PROVIDER=efa"),
-    "hfi1": ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=psm2",),
-    "qib": ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=psm",),
-    "irdma": _VERBS,
-    "erdma": _VERBS,
-    "siw": _VERBS,
-    # Soft-RoCE cannot make queues as long as libfabric's defaults.
-    "rxe": (
-        *_VERBS,
-        "export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_USE_SRX=0",
-        "export FI_OFI_RXM_MSG_TX_SIZE=128 FI_OFI_RXM_MSG_RX_SIZE=128",
-    ),
-}
+_OFI = ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi", "export FI_PROVIDER=verbs,ofi_rxm")
+# Soft-RoCE cannot make queues as long as libfabric's defaults.
+_SHORT_QUEUES = (
+    "export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_USE_SRX=0",
+    "export FI_OFI_RXM_MSG_TX_SIZE=128 FI_OFI_RXM_MSG_RX_SIZE=128",
+)
 
 
-def _settings_for_adapter(case: Case) -> Sequence[str]:
-    return next(
-        (SETTINGS[driver] for driver in case.drivers if driver in SETTINGS), ("export OMPI_MCA_pml=ucx",)
-    )
+def _own_mtls(case: Case) -> Sequence[str]:
+    return () if case.has_mellanox else next((MTLS[d] for d in case.drivers if d in MTLS), ())
+
+
+def _needs_telling(case: Case) -> bool:
+    return bool(case.active) and not case.has_mellanox and not _own_mtls(case)
+
+
+def _choose_a_path(case: Case) -> Sequence[str]:
+    """Only one that the ranks have loaded: naming another would stop the job."""
+    if not _needs_telling(case):
+        return ()
+    if case.library("libucp") and set(case.drivers).isdisjoint(THROUGH_LIBFABRIC):
+        return ("export OMPI_MCA_pml=ucx",)
+    return (*_OFI, *_SHORT_QUEUES * ("rxe" in case.drivers)) if case.library("libfabric") else ()
 
 
 def _asks_for_openib(case: Case) -> bool:
-    named = "openib" in case.get(BTL) and selects(case.get(BTL), "openib")
-    return named or case.get("OMPI_MCA_btl_openib_allow_ib") in ("1", "true")
+    named = "openib" in case.get(BTL) or case.get("OMPI_MCA_btl_openib_allow_ib") in ("1", "true")
+    # Open MPI 5, known by this library's number, has no openib.
+    return named and selects(case.get(BTL), "openib") and not case.library(r"libopen-pal(-\w+)?\.so\.[89]0")
+
+
+def _to_blame(case: Case) -> list[str]:
+    """The settings that bar every way to the adapter, if any do."""
+    pml, mtl = case.get(PML), case.get(MTL)
+    if not case.uses(OPEN_MPI) or _asks_for_openib(case):
+        return []
+    own = _own_mtls(case)
+    has_cm = selects(pml, "cm") and any(selects(mtl, name) for name in own or ["ofi"])
+    has_ucx = pml == "ucx" if own else selects(pml, "ucx")
+    # On mlx, libfabric is a way only if it is asked for.
+    if has_ucx or (has_cm and not (case.has_mellanox and pml.startswith("^"))):
+        return []
+    # A list of what to leave out, as packages have, bars nothing that matters here.
+    return [PML] * bool(pml) + [BTL] * (not case.get(BTL).startswith("^")) + [MTL] * (not case.has_mellanox)
 
 
 @rule(
     "Open MPI's settings leave it only TCP.",
-    "Remove the settings, also from mpirun's --mca options.",
-    commands=unset(PML, BTL),
+    "Remove the settings, also from mpirun's --mca options. The environment overrides a file.",
+    commands=lambda case: [*clear(*_to_blame(case))(case), *_choose_a_path(case)],
+    needs_operator=lambda case: any(
+        (file := case.file_of(name)) and file.overrides for name in _to_blame(case)
+    ),
 )
 def openmpi_forced_tcp(case: Case) -> str | None:
-    pml, btl = case.get(PML), case.get(BTL)
-    if not case.uses(OPEN_MPI) or selects(pml, "ucx") or (selects(pml, "cm") and not pml.startswith("^")):
-        return None
-    names_rdma = not btl.startswith("^") and any(name in btl.split(",") for name in RDMA_BTLS)
-    return None if names_rdma or _asks_for_openib(case) else f"The ranks have {case.show(PML, BTL)}."
+    shown = case.show(*_to_blame(case))
+    return f"The ranks have {shown}." if shown else None
 
 
 @rule(
-    "Open MPI ranks TCP first on this kind of adapter.",
+    "Open MPI has not picked this kind of adapter by itself.",
     "Choose the RDMA path yourself. The operator can make it the default in openmpi-mca-params.conf.",
-    commands=_settings_for_adapter,
+    commands=_choose_a_path,
+    confirm="mpirun --mca pml_base_verbose 10 --mca mtl_base_verbose 10 ...",
 )
 def openmpi_prefers_tcp(case: Case) -> str | None:
     has_chosen = (
@@ -63,32 +83,36 @@ def openmpi_prefers_tcp(case: Case) -> str | None:
         or case.get("OMPI_MCA_opal_common_ucx_devices")
         or _asks_for_openib(case)
     )
-    is_able = case.library("libucp|libfabric|libpsm2|libibverbs")
-    if case.uses(OPEN_MPI) and case.active and not case.has_mellanox and not has_chosen and is_able:
+    if case.uses(OPEN_MPI) and not has_chosen and _choose_a_path(case):
         return (
-            f"Open MPI picks UCX by itself only on mlx adapters, and this one is {' or '.join(case.drivers)}."
+            f"Open MPI ranks UCX above TCP only on mlx adapters, and this one is {' or '.join(case.drivers)}."
         )
     return None
 
 
 @rule(
-    "conda-forge's Open MPI turns UCX off in its own configuration file.",
-    "Update the openmpi package and install ucx beside it, or override the file.",
-    commands=lambda case: ["export OMPI_MCA_pml=ucx OMPI_MCA_osc=ucx"],
-    is_inference=True,
+    "conda-forge's Open MPI uses UCX only if the ucx package is installed beside it.",
+    "Install ucx and rdma-core in the same environment, and update openmpi.",
+    confirm="ompi_info | grep 'pml: ucx'; ucx_info -v",
 )
 def conda_openmpi(case: Case) -> str | None:
-    path = case.library("libmpi")
-    if case.uses(OPEN_MPI) and re.search("conda|mamba|miniforge|/envs/", path) and not case.get(PML):
-        return f"The ranks use {path}; builds from 2021 to October 2024 set pml = ^ucx."
+    is_conda = re.search("conda|mamba|miniforge|/envs/", case.mpi)
+    if case.uses(OPEN_MPI) and is_conda and not case.library("libucp") and not _own_mtls(case):
+        return f"The ranks use {case.mpi}, and have not loaded UCX."
     return None
+
+
+def _mend_openib(case: Case) -> Sequence[str]:
+    on_infiniband = any(port.info.is_infiniband for port in case.active)
+    name, value = ("allow_ib", "1") if on_infiniband else ("cpc_include", "rdmacm")
+    return [f"export {BTL}_openib_{name}={value}"] * (not case.get(f"{BTL}_openib_{name}"))
 
 
 @rule(
     "The openib transport could not connect over this port.",
-    "Use an Open MPI built with UCX. Until then, on RoCE, connect through rdmacm.",
-    commands=lambda case: ["export OMPI_MCA_btl_openib_cpc_include=rdmacm"],
-    is_inference=True,
+    "Use an Open MPI built with UCX. Until then, allow openib on InfiniBand, or have it use rdmacm on RoCE.",
+    commands=_mend_openib,
+    confirm="mpirun --mca btl_base_verbose 100 ...",
 )
 def openib_cannot_connect(case: Case) -> str | None:
     on_roce = case.library("mca_btl_openib") and not any(port.info.is_infiniband for port in case.active)
@@ -98,12 +122,18 @@ def openib_cannot_connect(case: Case) -> str | None:
 
 
 @rule(
-    "This Open MPI has no UCX, and so no InfiniBand.",
-    "Use an Open MPI built with UCX (in Spack: fabrics=ucx).",
+    "This Open MPI lacks the library that drives the adapter.",
+    "Use an Open MPI built with it: UCX for most adapters (in Spack: fabrics=ucx), libfabric for EFA and iWARP, "
+    "PSM2 for Omni-Path.",
     OPERATOR,
-    is_inference=True,
+    confirm="ompi_info | grep -E 'pml|mtl'",
 )
 def openmpi_without_ucx(case: Case) -> str | None:
-    if case.uses(OPEN_MPI) and not case.library("libucp"):
-        return f"The ranks use {case.library('libmpi')}, and have not loaded UCX."
-    return None
+    if not case.uses(OPEN_MPI):
+        return None
+    if _own_mtls(case):
+        needed = next(BUILT_WITH[driver] for driver in case.drivers if driver in BUILT_WITH)
+        return f"The ranks use {case.mpi}, and have not reached the adapter through {needed}."
+    is_ofi = bool(case.drivers) and set(case.drivers) <= set(THROUGH_LIBFABRIC)
+    name, library = ("libfabric", "libfabric") if is_ofi else ("UCX", "libucp")
+    return None if case.library(library) else f"The ranks use {case.mpi}, and have not loaded {name}."

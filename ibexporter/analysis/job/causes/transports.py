@@ -1,13 +1,24 @@
 """Causes in the layers under MPI: UCX, libfabric and PSM3."""
 
 import re
+import shlex
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from ibexporter.analysis.job.causes.case import OPERATOR, Case, rule, selects, unset
+from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
+from ibexporter.analysis.job.profile import OPEN_MPI
+from ibexporter.model.snapshot import PortState
 
-UCX_RDMA = re.compile(r"all|ib|srd|(rc|ud|dc)(_v|_x|_verbs|_mlx5)?")
-SOCKET_PROVIDERS = {"tcp", "sockets", "net", "udp"}
-RDMA_PROVIDERS = ("verbs", "mlx", "ucx", "efa", "psm2", "psm3", "opx", "cxi")
+# The names by which UCX_TLS can choose each transport.
+VERBS_TRANSPORTS = (("rc", "rc_v", "rc_verbs"), ("ud", "ud_v", "ud_verbs"))
+OWN_TRANSPORTS = {
+    "mlx5": (("rc", "rc_x", "rc_mlx5"), ("ud", "ud_x", "ud_mlx5"), ("dc", "dc_x", "dc_mlx5")),
+    "efa": (("srd",),),
+}
+# libfabric's providers for each adapter. Most have only the last two.
+PROVIDERS = {"efa": ("efa",), "hfi1": ("psm2", "opx", "verbs"), "mlx5": ("mlx", "ucx", "verbs", "psm3")}
+USUAL_PROVIDERS = ("verbs", "psm3")
+_RANGE = re.compile(r"(\w*)\[([0-9]{1,2})-([0-9]{1,2})\](.*)")
 PROVIDER_VARIABLES = (
     "FI_PROVIDER",
     "I_MPI_OFI_PROVIDER",
@@ -17,54 +28,92 @@ PROVIDER_VARIABLES = (
 
 
 def _has_ucx(case: Case) -> bool:
-    return bool(case.library("libucp"))
+    return bool(case.carries("libucp"))
+
+
+def _expand(item: str) -> list[str]:
+    match = _RANGE.fullmatch(item)
+    return [f"{match[1]}{n}{match[4]}" for n in range(int(match[2]), int(match[3]) + 1)] if match else [item]
+
+
+def ucx_selects(setting: str, port: PortState) -> bool:
+    """UCX_NET_DEVICES as the newest UCX reads it. None takes globs."""
+    names = {name for item in setting.removeprefix("^").split(",") for name in _expand(item)}
+    is_named = not names.isdisjoint(("all", port.id.device, f"{port.id.device}:{port.id.number}"))
+    return is_named != setting.startswith("^")
+
+
+def _needs_new_ucx(case: Case) -> bool:
+    """Before 1.21 only whole names with their port count, and the library's file does not show its version."""
+    names = case.get("UCX_NET_DEVICES").split(",")
+    return names[0].startswith("^") or not any(f"{p.id.device}:{p.id.number}" in names for p in case.active)
+
+
+def _name_ports(case: Case) -> Sequence[str]:
+    """In full, those that the setting seems to mean."""
+    setting = case.get("UCX_NET_DEVICES")
+    globs = [glob for item in setting.split(",")[:64] for glob in (item, f"{item}:*")]
+    names = {f"{port.id.device}:{port.id.number}": port for port in case.active}
+    meant = [
+        n for n, port in names.items() if ucx_selects(setting, port) or any(fnmatchcase(n, g) for g in globs)
+    ]
+    return (
+        [f"export UCX_NET_DEVICES={shlex.quote(','.join(meant))}"]
+        if meant
+        else clear("UCX_NET_DEVICES")(case)
+    )
 
 
 @rule(
     "UCX_TLS leaves out every RDMA transport.",
     "Remove the setting, or add `ib` to it.",
-    commands=unset("UCX_TLS"),
+    commands=clear("UCX_TLS"),
 )
 def ucx_forced_tcp(case: Case) -> str | None:
     setting = case.get("UCX_TLS")
     names = [item.lstrip("\\").partition(":")[0] for item in setting.removeprefix("^").split(",")]
-    if setting.startswith("^"):
-        lacks_rdma = "ib" in names or {"rc", "ud", "dc"} <= set(names)
-    else:
-        lacks_rdma = not any(map(UCX_RDMA.fullmatch, names))
+    transports = [
+        *VERBS_TRANSPORTS,
+        *(own for driver in case.drivers for own in OWN_TRANSPORTS.get(driver, ())),
+    ]
+    lacks_rdma = all(
+        {"all", "ib", *aliases}.isdisjoint(names) != setting.startswith("^") for aliases in transports
+    )
     return f"The ranks have {case.show('UCX_TLS')}." if setting and lacks_rdma and _has_ucx(case) else None
 
 
 @rule(
     "UCX_NET_DEVICES names no active RDMA port. An IP interface such as ib0 means TCP.",
-    "Name an RDMA port, or remove the setting.",
-    commands=unset("UCX_NET_DEVICES"),
+    "Name each RDMA port in full, as in mlx5_0:1, or remove the setting. UCX takes no globs, and needs the port's "
+    "number before version 1.21.",
+    commands=_name_ports,
+    doubt=lambda case: (
+        "ucx_info -v" * any(ucx_selects(case.get("UCX_NET_DEVICES"), port) for port in case.active)
+    ),
 )
 def ucx_devices_unmatched(case: Case) -> str | None:
     setting = case.get("UCX_NET_DEVICES")
     if setting in ("", "all") or not case.active or not _has_ucx(case):
         return None
-    patterns = setting.removeprefix("^").split(",")[:64]
-    for port in case.active:
-        names = (f"{port.id.device}:{port.id.number}", port.id.device)
-        if any(fnmatchcase(name, pattern) for name in names for pattern in patterns) != setting.startswith(
-            "^"
-        ):
-            return None
+    if any(ucx_selects(setting, port) for port in case.active):
+        return (
+            f"{case.show('UCX_NET_DEVICES')} matches nothing before UCX 1.21."
+            if _needs_new_ucx(case)
+            else None
+        )
     return f"{case.show('UCX_NET_DEVICES')} matches none of {case.port_names()}."
 
 
 @rule(
-    "libfabric is told to use a socket provider.",
+    "libfabric is allowed no provider that drives this adapter.",
     "Remove the setting, or name an RDMA provider such as verbs.",
-    commands=unset(*PROVIDER_VARIABLES),
+    commands=clear(*PROVIDER_VARIABLES),
 )
 def libfabric_forced_tcp(case: Case) -> str | None:
     for variable in PROVIDER_VARIABLES:
         setting = case.get(variable).lower().replace(";", ",")
-        has_sockets = setting.startswith("^") or SOCKET_PROVIDERS.intersection(setting.split(","))
-        usable = ("verbs",) if setting.startswith("^") else RDMA_PROVIDERS
-        if has_sockets and not any(selects(setting, name) for name in usable) and case.library("libfabric"):
+        usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
+        if usable and not any(selects(setting, name) for name in usable) and case.carries("libfabric"):
             return f"The ranks have {case.show(variable)}."
     return None
 
@@ -72,7 +121,7 @@ def libfabric_forced_tcp(case: Case) -> str | None:
 @rule(
     "libfabric's verbs provider is pointed at a device that is not there.",
     "Correct or remove the setting.",
-    commands=unset("FI_VERBS_IFACE", "FI_VERBS_DEVICE_NAME"),
+    commands=clear("FI_VERBS_IFACE", "FI_VERBS_DEVICE_NAME"),
 )
 def libfabric_device_unmatched(case: Case) -> str | None:
     names = {
@@ -84,24 +133,27 @@ def libfabric_device_unmatched(case: Case) -> str | None:
         if (
             setting
             and known
-            and case.library("libfabric")
-            and not any(name.startswith(setting) for name in known)
+            and case.carries("libfabric")
+            and not any(name.lower().startswith(tuple(setting.lower().split(","))) for name in known)
         ):
             return f"{case.show(variable)} matches none of {', '.join(known)}."
     return None
 
 
-@rule("PSM3 is told to use sockets.", "Remove the setting.", commands=unset("PSM3_HAL"))
+@rule("PSM3 is told to use sockets.", "Remove the setting.", commands=clear("PSM3_HAL"))
 def psm3_forced_sockets(case: Case) -> str | None:
-    is_set = case.get("PSM3_HAL").lower() == "sockets" and case.library("libfabric|libpsm")
+    is_set = case.get("PSM3_HAL").lower() == "sockets" and case.carries("libfabric|libpsm")
     return f"The ranks have {case.show('PSM3_HAL')}." if is_set else None
 
 
 @rule(
     "UCX does not drive iWARP adapters.",
-    "Go through libfabric's verbs provider.",
-    commands=lambda case: ["export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi FI_PROVIDER=verbs,ofi_rxm"],
-    is_inference=True,
+    "Use an MPI that goes through libfabric's verbs provider.",
+    commands=lambda case: (
+        ["export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi FI_PROVIDER=verbs,ofi_rxm"]
+        * bool(case.uses(OPEN_MPI) and case.library("libfabric"))
+    ),
+    confirm="ucx_info -d",
 )
 def ucx_skips_iwarp(case: Case) -> str | None:
     if _has_ucx(case) and case.active and all(port.device.is_iwarp for port in case.active):
@@ -113,7 +165,7 @@ def ucx_skips_iwarp(case: Case) -> str | None:
     "This UCX was built without verbs.",
     "Use a UCX with verbs (in Spack: ucx +verbs +rc +ud +dc; in packages: ucx-ib).",
     OPERATOR,
-    is_inference=True,
+    confirm="ucx_info -d",
 )
 def ucx_without_verbs(case: Case) -> str | None:
     if _has_ucx(case) and not case.library("libuct_ib"):
@@ -125,9 +177,9 @@ def ucx_without_verbs(case: Case) -> str | None:
     "UCX has its verbs module, but can use no device with it.",
     "Rebuild UCX against the verbs libraries installed on the nodes. `ucx_info -d` shows what it finds.",
     OPERATOR,
-    is_inference=True,
+    confirm="UCX_LOG_LEVEL=debug ucx_info -d",
 )
 def ucx_verbs_mismatch(case: Case) -> str | None:
-    if case.library("libuct_ib") and case.active and not case.holds_device:
+    if case.carries("libuct_ib") and case.active and not case.holds_device:
         return f"{case.library('libuct_ib')} is loaded and a port is active, yet no device is open."
     return None

@@ -1,0 +1,1 @@
+"""Why a job is slow or stuck, whatever its verdict."""

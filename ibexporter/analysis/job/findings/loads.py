@@ -1,0 +1,64 @@
+"""How busy each port has lately been, and with whose bytes."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ibexporter.model.hardware import PortId
+from ibexporter.model.records import RX, TX, Pair
+from ibexporter.model.snapshot import Rates
+from ibexporter.model.usage import Owner, Usage
+
+# Bytes get their owners late and in instalments, so a shorter time would mislead.
+WINDOW_SECONDS = 30
+
+
+class Count(NamedTuple):
+    """One port's, so far."""
+
+    bytes: Pair
+    owners: Mapping[Owner, Pair]
+    retry_rate: float
+
+
+class Load(NamedTuple):
+    rates: Rates
+    owners: Mapping[Owner, Rates]
+    retry_rate: float
+
+    def of(self, owner: Owner) -> Rates:
+        return self.owners.get(owner, (0, 0))
+
+
+class Fabric(NamedTuple):
+    loads: Mapping[PortId, Load]
+    usages: Mapping[str, Usage]  # by device
+
+
+class Loads:
+    def __init__(self) -> None:
+        self._counts: deque[tuple[float, Mapping[PortId, Count]]] = deque()
+
+    def update(self, now: float, counts: Mapping[PortId, Count]) -> dict[PortId, Load]:
+        """Nothing until a whole window has been seen."""
+        self._counts.append((now, counts))
+        while len(self._counts) > 1 and now - self._counts[1][0] >= WINDOW_SECONDS:
+            self._counts.popleft()
+        then, earlier = self._counts[0]
+        if now - then < WINDOW_SECONDS:
+            return {}
+
+        def rates(later: Pair, before: Pair) -> Rates:
+            return max(0, later[TX] - before[TX]) / (now - then), max(0, later[RX] - before[RX]) / (
+                now - then
+            )
+
+        return {
+            port: Load(
+                rates(count.bytes, before.bytes),
+                {who: rates(amount, before.owners.get(who, (0, 0))) for who, amount in count.owners.items()},
+                count.retry_rate,
+            )
+            for port, count in counts.items()
+            if (before := earlier.get(port))
+        }

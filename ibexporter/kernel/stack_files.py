@@ -1,0 +1,136 @@
+"""The configuration files that Open MPI, UCX and NCCL read. Only allow-listed keys leave them."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ibexporter.kernel import allowlist
+from ibexporter.kernel.files import decode
+from ibexporter.kernel.procfs import Status
+from ibexporter.model.workload import SettingsFile
+
+FILE_LIMIT, PATH_LIMIT, VALUE_LIMIT = 256 << 10, 1024, 512
+MOST_LINKS = 8
+OPEN_MPI, UCX, NCCL = "OMPI_MCA_", "UCX_", "NCCL_"
+
+_SETTINGS = {
+    OPEN_MPI: re.compile(r"\s*(?:--?mca\s+)?(\w+)(?:\s*=|\s)\s*(.*?)\s*"),
+    UCX: re.compile(r"\s*(\w+)\s*[=:]\s*(.*?)(?:\s+;.*)?\s*"),
+    NCCL: re.compile(r"(\w+)=(.*?)\s*"),
+}
+_UCX_FILTER = re.compile(r"\s*(CPU vendor|CPU model|DMI product)", re.IGNORECASE)
+
+
+def candidates(mapped: Sequence[str], variables: Mapping[str, str], directory: str) -> Iterator[SettingsFile]:
+    """For a process with these libraries and this working directory. Of each stack's files, the first wins."""
+
+    def loaded(pattern: str) -> str:
+        return next((path for path in mapped if re.search(f"/(?:{pattern})[^/]*$", path)), "")
+
+    def files(prefix: str, *paths: str, overrides: bool = False) -> Iterator[SettingsFile]:
+        for path in dict.fromkeys(map(os.path.normpath, paths)):
+            if path.startswith("/") and len(path) <= PATH_LIMIT:
+                yield SettingsFile(path, prefix, overrides)
+
+    home = variables.get("HOME") or "nowhere"
+    if library := loaded(r"libopen-pal|libmpi(?:-\w+)?\.so\.[24]0"):
+        system = variables.get("OPAL_SYSCONFDIR") or _open_mpi_settings(library, variables.get("OPAL_PREFIX"))
+        yield from files(OPEN_MPI, f"{system}/openmpi-mca-params-override.conf", overrides=True)
+        yield from files(OPEN_MPI, f"{home}/.openmpi/mca-params.conf", f"{system}/openmpi-mca-params.conf")
+    if library := loaded("libucp[.-]"):
+        installed = "/etc/ucx" if _is_packaged(library) else f"{os.path.dirname(library)}/../etc/ucx"
+        places = (directory, variables.get("UCX_CONFIG_DIR"), home, installed)
+        yield from files(UCX, *(f"{place}/ucx.conf" for place in places if place))
+    if loaded(r"lib[nr]ccl\.so|libtorch_cpu"):
+        own = variables.get("NCCL_CONF_FILE") or f"{home}/.nccl.conf"
+        yield from files(NCCL, os.path.join(directory, own), "/etc/nccl.conf")
+
+
+def _is_packaged(library: str) -> bool:
+    return library.startswith(("/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/"))
+
+
+def _open_mpi_settings(library: str, prefix: str | None) -> str:
+    if library.startswith("/usr/lib64/openmpi/"):  # EL's package
+        return f"/etc/openmpi-{os.uname().machine}"
+    if _is_packaged(library):
+        return "/etc/openmpi"
+    return f"{prefix or os.path.dirname(os.path.dirname(library))}/etc"
+
+
+def parse(prefix: str, data: bytes) -> dict[str, tuple[str, int]]:
+    found: dict[str, tuple[str, int]] = {}
+    is_filtered = False
+    for number, line in enumerate(decode(data).split("\n"), start=1):
+        if prefix == UCX:  # a section with a filter applies only to some machines
+            is_filtered = bool(_UCX_FILTER.match(line)) or (is_filtered and not line.lstrip().startswith("["))
+        if match := not is_filtered and len(line) <= 2 * VALUE_LIMIT and _SETTINGS[prefix].fullmatch(line):
+            name = prefix + match[1] if prefix == OPEN_MPI else match[1]
+            is_settled = prefix == NCCL and name in found  # its first line counts, and the others' last
+            if name.startswith(prefix) and name.encode() in allowlist.VARIABLES and not is_settled:
+                found[name] = match[2][:VALUE_LIMIT], number
+    return found
+
+
+def read(file: SettingsFile, locate: Callable[[str], int | None]) -> SettingsFile | None:
+    """None if it sets nothing. `locate` gives an O_PATH descriptor, so that only a regular file is ever opened."""
+    try:
+        if (descriptor := locate(file.path)) is None:
+            return None
+        try:
+            found = os.fstat(descriptor)
+            # Files that the kernel makes up have no size.
+            if not stat.S_ISREG(found.st_mode) or not found.st_size:
+                return None
+            with open(f"/proc/self/fd/{descriptor}", "rb") as opened:
+                settings = parse(file.prefix, opened.read(FILE_LIMIT))
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        return file
+    return replace(file, settings=settings) if settings else None
+
+
+def as_caller(root: str = "") -> Callable[[str], int]:
+    return lambda path: os.open(root + path, os.O_PATH)
+
+
+def may(user: Status, file: os.stat_result, access: int) -> bool:
+    shift = 6 if file.st_uid == user.uid else 3 if file.st_gid in user.groups else 0
+    return user.uid == 0 or stat.S_IMODE(file.st_mode) >> shift & access == access
+
+
+def on_behalf_of(user: Status, root: str) -> Callable[[str], int | None]:
+    """For a privileged reader. It goes only where the user may, and follows only links that are root's alone."""
+
+    def locate(path: str) -> int | None:
+        names, links = path.split("/"), 0
+        with contextlib.ExitStack() as opened:
+            way = [os.open(root, os.O_PATH)]
+            opened.callback(os.close, way[0])
+            while names:
+                name, directory = names.pop(0), os.fstat(way[-1])
+                if not may(user, directory, os.X_OK):
+                    return None
+                if name in ("", ".", ".."):
+                    way = way[:-1] or way if name == ".." else way
+                    continue
+                entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=way[-1])
+                opened.callback(os.close, entry)
+                if not stat.S_ISLNK((found := os.fstat(entry)).st_mode):
+                    way.append(entry)
+                    continue
+                links += 1
+                if found.st_uid or directory.st_uid or directory.st_mode & 0o022 or links > MOST_LINKS:
+                    raise PermissionError("a link that a user controls")
+                target = os.readlink("", dir_fd=entry)
+                names, way = target.split("/") + names, way[:1] if target.startswith("/") else way
+            return os.dup(way[-1]) if may(user, os.fstat(way[-1]), os.R_OK) else None
+
+    return locate
