@@ -3,7 +3,7 @@ PYTHON ?= python3
 NODE_PYTHON ?= 3.11
 BIN := .venv/bin
 
-.PHONY: run demo test lint lab benchmark generate wheel deb rpm
+.PHONY: run demo test lint stacks lab benchmark generate wheel deb rpm
 
 run: .venv/product
 	$(BIN)/ibexporter $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+stacks: .venv/development
+	$(BIN)/pytest tests/stacks --numprocesses=6 $(ARGS)
 
 lab: .venv/development
 	$(BIN)/pytest tests/lab $(ARGS)
