@@ -55,8 +55,8 @@ CONDITIONS = {
     "inferred, after 90 seconds and ten times its longest pause, and not while storage is at work. A job's first long "
     "compute phase looks the same; once traffic resumes it is forgotten, and counts as a pause.",
     "never_connected": "Always inferred. After 40 seconds if something fits: a dead port, a GID, a partition key, "
-    "retries or a low limit on locked memory. Otherwise after five minutes, unless storage's pings may hide "
-    "that. It is forgotten if the ranks connect.",
+    "retries, queue pairs that are not ready, or a low limit on locked memory. Otherwise after five minutes, "
+    "unless storage's pings may hide that. It is forgotten if the ranks connect.",
     "sick_link": "A port on which it has moved data has a [problem](metrics.md#problem-of-ib_port_problem).",
     "bad_gid": "It is read from the stack's variable and the first 16 slots of the port's table.",
     "gpudirect_off": "NCCL with CUDA is on RDMA, and a setting turns it off, or the node has neither module. "

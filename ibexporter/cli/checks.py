@@ -56,7 +56,7 @@ def _from_finding(status: Status, topic: str, finding: Finding) -> Check:
         topic,
         finding.evidence.replace("The ranks have", "This shell has"),
         finding.fix,
-        finding.commands,
+        causes.one_block(finding.commands),
     )
 
 

@@ -249,3 +249,12 @@ def test_ranks_whose_packets_all_get_lost():
     nccl(node)
     node.flow("A", 0)
     assert "MTU of 1024" in found(node.run(50))["never_connected"].evidence
+
+
+def test_queue_pairs_that_never_get_ready():
+    node = Node()
+    node.flow("A", 0, pairs=2)
+    adapter = node.adapters[0]
+    listing = adapter.queue_pairs
+    adapter.queue_pairs = lambda: [replace(pair, state=1) for pair in listing()]
+    assert "2 in INIT" in found(node.run(50))["never_connected"].evidence

@@ -1,5 +1,6 @@
 """Two QEMU nodes on a management and a fabric network, inside a network namespace of their own."""
 
+import contextlib
 import ctypes
 import shlex
 import shutil
@@ -84,6 +85,15 @@ class Node:
         result = self.attempt(script, user)
         assert result.returncode == 0, f"{self.name}: {script}\n{result.stdout}{result.stderr}"
         return result.stdout
+
+    @contextlib.contextmanager
+    def link_down(self):
+        self.run("ip link set eth1 down")
+        try:
+            yield
+        finally:
+            self.run(f"ip link set eth1 up; {RECREATE_ADAPTER}")
+            wait_for(lambda: self.scrape().value("ib_state_id") == 4, every=1)
 
     def scrape(self):
         return scrape(f"http://{self.address}:10415")

@@ -92,7 +92,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     assert len(wait_for(lambda: lab.prometheus.query(firing), seconds=180, every=0.5)) == 1
     figure(f"IBJobTcpFallback fires after {time.monotonic() - began:.0f} s, scraping every 15 s")
     (alert,) = wait_for(notifications)[0]["alerts"]
-    assert alert["labels"]["cause"] == "openmpi_prefers_tcp"
+    assert alert["labels"]["cause"] == "openmpi_forced_tcp"
     assert "on 2 node(s)" in alert["annotations"]["description"]
     assert all(part in alert["annotations"]["description"] for part in ("n1 n2", "Partition: lab", "Fix: "))
 
@@ -102,6 +102,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     ) == {"eth0", "eth1"}
     own = lab.n1.attempt(f"ibexporter job {job.id}", "user1")
     assert own.returncode == 1
+    assert "/etc/openmpi/openmpi-mca-params.conf:" in own.stdout
     figure(f"the report:\n{own.stdout}")
     foreign = lab.n1.attempt(f"ibexporter job {job.id}", "user2")
     assert (foreign.returncode, foreign.stdout) == (4, "")

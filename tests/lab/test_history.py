@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from tests.lab.cluster import RECREATE_ADAPTER
 from tests.lab.jobs import UNLIMITED, VERBS, error, settled
 from tests.support import daemon
 from tests.support.building import PROJECT
@@ -67,13 +66,9 @@ def run_two_steps_around_a_restart(lab):
 
 
 def run_with_a_dead_link(lab):
-    lab.n2.run("ip link set eth1 down")
-    try:
+    with lab.n2.link_down():
         job_id = submit(lab, f"export OMPI_MCA_btl_tcp_if_include=eth0; {EXCHANGE}")
         return job_id, output(lab, f"slurm-{job_id}.out", "Cause")
-    finally:
-        lab.n2.run(f"ip link set eth1 up; {RECREATE_ADAPTER}")
-        wait_for(lambda: lab.n2.scrape().value("ib_state_id") == 4, every=1)
 
 
 def test_three_jobs_are_told_of_after_their_daemons_have_stopped(lab, jobs, figure):
@@ -95,7 +90,7 @@ def test_three_jobs_are_told_of_after_their_daemons_have_stopped(lab, jobs, figu
 
     for job_id, text in {stepped: stepped_output, **tasks, broken: broken_output}.items():
         story = json.loads(report(job_id, "--json"))
-        cause = ("no_active_port", ["n2"]) if job_id == broken else ("openmpi_prefers_tcp", ["n1", "n2"])
+        cause = ("no_active_port", ["n2"]) if job_id == broken else ("openmpi_forced_tcp", ["n1", "n2"])
         assert (story["causes"][0]["code"], story["causes"][0]["nodes"]) == cause
         assert [node["verdict"] for node in story["nodes"]] == ["tcp_fallback"] * 2
         assert [node["partial"] for node in story["nodes"]] == [False, job_id == stepped]

@@ -97,7 +97,8 @@ def _mpi_flavour(path: str, runtime: Runtime) -> str:
     if "mvapich" in path:
         return MVAPICH
     is_intel = re.search("oneapi|impi|intel-?mpi|intel/.*mpi/", path) or "Intel_MPI_" in runtime.mapped
-    return INTEL_MPI if is_intel else MPICH
+    # Only Intel's libfabric has this provider.
+    return INTEL_MPI if is_intel or library(runtime, "libmlx-fi") else MPICH
 
 
 def build_profile(processes: Sequence[Process], uid: int | None) -> Profile:

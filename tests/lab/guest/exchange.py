@@ -17,6 +17,7 @@ parser.add_argument("--burst", type=int, help="about so many messages between co
 parser.add_argument("--compute", type=float, default=2, help="about so many seconds for each phase")
 parser.add_argument("--until", help="a file whose appearance ends the run early")
 parser.add_argument("--start", help="a file to wait for before the first message")
+parser.add_argument("--connect", help="a file to wait for before the first rank greets the second")
 args = parser.parse_args()
 
 world = MPI.COMM_WORLD
@@ -34,6 +35,14 @@ def exchange():
     while not MPI.Request.Testall(requests):
         time.sleep(0.0005)
 
+
+if args.connect:
+    report(initialised=True)
+    while not os.path.exists(args.connect):
+        time.sleep(0.1)
+    greeting = (world.Irecv if world.rank else world.Isend)(incoming, other)
+    while not greeting.Test():
+        time.sleep(0.1)
 
 if args.start:
     exchange()

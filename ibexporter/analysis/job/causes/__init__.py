@@ -76,7 +76,7 @@ def explain(case: Case) -> tuple[Finding, ...]:
             memlock if found else replace(memlock, inferred=True, confirm="a rerun with a higher limit")
         )
     main, *others = found or filter(None, [UNDETERMINED.apply(case)])
-    block = _one_block([command for cause in (main, *others) for command in cause.commands])
+    block = one_block([command for cause in (main, *others) for command in cause.commands])
     return replace(main, commands=block), *(replace(cause, commands=()) for cause in others)
 
 
@@ -94,7 +94,7 @@ def _causes(case: Case) -> list[Finding]:
     return found
 
 
-def _one_block(commands: Sequence[str]) -> tuple[str, ...]:
+def one_block(commands: Sequence[str]) -> tuple[str, ...]:
     """Without the lines whose every variable a later line sets again."""
     names = [
         set(re.findall(r"(?:^unset | )(\w+)(?:=|$)", line)) if "ulimit" not in line else {line}

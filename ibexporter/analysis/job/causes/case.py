@@ -51,9 +51,19 @@ class Case(Grounds, frozen=True):
         return profile.library(self.runtime, pattern)
 
     def carries(self, pattern: str) -> str:
-        """A library that is loaded, and that the data can go through. NCCL uses other layers only by a plugin."""
-        is_bypassed = self.uses_nccl and not self.uses_mpi and not self.library("lib[nr]ccl-net")
-        return "" if is_bypassed else self.library(pattern)
+        """A library that is loaded, and that the data can go through."""
+        path = self.library(pattern)
+        if self.uses_nccl and not self.uses_mpi and not self.library("lib[nr]ccl-net"):
+            return ""  # NCCL uses other layers only by a plugin
+        name = path.rpartition("/")[2]
+        links_both = self.library("libucp") and self.library("libfabric")
+        if not (links_both and self.uses_mpi) or self.uses(profile.OPEN_MPI):
+            return path
+        # MPICH's family starts only one of the two, which then loads its modules.
+        has_ucx = self.library("libuct_")
+        if name.startswith("libfabric"):
+            return path if not has_ucx or self.library(r"lib\w+-fi\.so") else ""
+        return path if has_ucx or not name.startswith("libucp") else ""
 
     def uses(self, *stacks: str) -> bool:
         return any(stack in self.stacks for stack in stacks)

@@ -81,12 +81,14 @@ class Progress:
                 states[state] += number * (pid in pids)
         domains = [name for name, usage in usages.items() if not usage.users.keys().isdisjoint(pids)]
         suspects = _suspects(case, {port: load for port, load in loads.items() if port.device in domains})
-        if not suspects and (waited < CONNECT_SECONDS or not is_plain):
+        is_half_made = any(number and state not in (RTR, RTS, SQD) for state, number in states.items())
+        if not (suspects or is_half_made) and (waited < CONNECT_SECONDS or not is_plain):
             return
         reach = _how_far(case, domains, +states)
+        amount = "nothing" if is_plain else "next to nothing"
         fits = f" What fits: {' '.join(suspect.evidence for suspect in suspects)}" if suspects else ""
         yield kinds.NEVER_CONNECTED.found(
-            f"In {waited:.0f} s the ranks have received {'' if is_plain else 'next to '}nothing from the other nodes. {reach}{fits}",
+            f"In {waited:.0f} s the ranks have received {amount} from the other nodes. {reach}{fits}",
             [command for suspect in suspects for command in suspect.commands],
             WHERE_THEY_WAIT,
             suspects[0].actor if suspects else "",
