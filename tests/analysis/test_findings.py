@@ -63,6 +63,25 @@ def test_long_compute_phases_are_no_stall():
     assert not ever(node, 2000)
 
 
+def test_a_phase_of_light_messages_is_no_stall():
+    node = Node()
+    flow = node.flow("A", 10 * GB)
+    node.run(120)
+    flow.sends = flow.receives = 4000
+    assert not ever(node, 300)
+
+
+def test_ranks_that_said_hello_before_they_were_seen_have_connected():
+    node = Node()
+    node.flow("A", 2000)
+    job = node.jobs["A"]
+    whole, (rank,) = job.reading, job.reading.processes
+    job.reading = replace(whole, processes=(replace(rank, runtime=Runtime()),))
+    node.run(5).rest(3)
+    job.reading = whole
+    assert not found(node.rest(400))
+
+
 def test_a_checkpoint_is_no_stall():
     node = Node()
     flow, storage = node.flow("A", 10 * GB), node.flow(KERNEL, 0)

@@ -31,7 +31,7 @@ def read(tree, mapped, files, **environment):
     )
     write(path / "root", {"dev/infiniband/uverbs0": "", "home/u/other": ""})
     (path / "root/dev/infiniband/uverbs0").chmod(0o666)
-    (path / "cwd").symlink_to("/work")
+    (path / "cwd").symlink_to("/scratch")
     files(path / "root") if callable(files) else write(path / "root", files)
     return ProcessReader(str(tree.proc)).read_all({7: 0})[0].runtime
 
@@ -49,10 +49,10 @@ def read(tree, mapped, files, **environment):
         ),
         (
             UCX,
-            {"home/u/ucx.conf": "UCX_TLS=rc", "work/ucx.conf": "UCX_TLS=tcp"},
+            {"home/u/ucx.conf": "UCX_TLS=rc", "scratch/ucx.conf": "UCX_TLS=tcp"},
             {},
             "ucx_forced_tcp",
-            "/work/ucx.conf:1",
+            "/scratch/ucx.conf:1",
             ["export UCX_TLS=all"],
         ),
         (UCX, {"home/u/ucx.conf": "UCX_TLS=tcp"}, {"UCX_TLS": "all"}, "ucx_verbs_mismatch", "", []),

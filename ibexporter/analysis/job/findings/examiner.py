@@ -15,6 +15,8 @@ from ibexporter.model.usage import Outsider
 EVERY_SECONDS = 5
 # More than making connections takes, and so a sign that a job uses a port, or that storage is at work.
 REAL_BYTES = 1 << 20
+# In bytes a second. Above this a job is still exchanging messages, however light.
+KEEP_ALIVE_RATE = 1000
 # Listing queue pairs takes a few samples.
 LISTING_SECONDS = 10
 
@@ -63,8 +65,10 @@ class Examiner:
         for finding, seconds in self._provisional.values():
             self._keep(self._past, finding, seconds)
         self._provisional, self.current, self.wants_states = {}, (), False
-        self.progress, self._before_step = Progress(now), moved
-        self._may_have_connected &= not follows_ranks
+        self.progress = Progress(now)
+        # New ranks may have exchanged their first messages before they were seen.
+        if follows_ranks:
+            self._before_step, self._may_have_connected = moved, False
 
     def look(self, now: float, subject: Subject, fabric: Fabric) -> None:
         found: dict[str, Finding] = {}
@@ -93,13 +97,20 @@ class Examiner:
         }
         storage = (max(fabric.loads[port].of(Outsider.KERNEL)) for port in used if port in fabric.loads)
         is_busy = moved.elsewhere - self._moved.elsewhere > REAL_BYTES or max(storage, default=0) > REAL_BYTES
-        yield from self.progress.stalled(now, case, used, is_busy or subject.undecided > REAL_BYTES)
+        has_storage = any(usage.modules for usage in fabric.usages.values())
+        light = (
+            moved.by_ranks
+            - self._moved.by_ranks
+            + (moved.received - self._moved.received) * (not has_storage)
+        )
+        is_busy |= subject.undecided > REAL_BYTES or light > KEEP_ALIVE_RATE * (now - self._looked_at)
+        yield from self.progress.stalled(now, case, used, is_busy)
 
         # Ranks that set up RDMA still meet over TCP.
         has_met = moved.by_ranks - before.by_ranks > REAL_BYTES * subject.has_resources
         received = moved.received - before.received
         # On a port with storage, its pings can pass for a job's first messages.
-        pings = REAL_BYTES * any(usage.modules for usage in fabric.usages.values())
+        pings = REAL_BYTES * has_storage
         is_silent = not (self._may_have_connected or has_met) and received <= pings
         if subject.ranks and is_silent and subject.undecided <= REAL_BYTES:
             self.wants_states = now - self.progress.began >= EXPLAINED_CONNECT_SECONDS - LISTING_SECONDS

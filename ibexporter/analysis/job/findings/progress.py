@@ -43,7 +43,7 @@ class Progress:
         self._traffic, self._longest_pause = (first, now), max(self._longest_pause, now - last)
 
     def stalled(self, now: float, case: Case, used: Collection[PortId], is_busy: bool) -> Iterator[Finding]:
-        """`is_busy`: with storage, or with bytes that have no owner yet."""
+        """`is_busy`: with storage, with light messages, or with bytes that have no owner yet."""
         present = ((p.id, name) for p in case.ports for name in p.problems if name in STOPPING_PROBLEMS)
         self._problems = {key: self._problems.get(key, now) for key in present if key[0] in used}
         self._busy_at = now if is_busy else self._busy_at
