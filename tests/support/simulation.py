@@ -130,3 +130,18 @@ class Node(Simulation):
     @property
     def queries(self):
         return sum(adapter.queries for adapter in self.adapters)
+
+
+def assert_own(node, *owners, within=0.02):
+    for owner in owners:
+        for d in (0, 1):
+            assert abs(node.given(owner, d) - node.true(owner, d)) <= within * max(
+                node.true(owner, 0), node.true(owner, 1)
+            )
+
+
+def assert_in_range(node, *jobs):
+    for job in jobs:
+        for d in (0, 1):
+            given, truth = node.given(job, d), node.true(job, d)
+            assert given - 1000 <= truth <= given + node.possible(job, d) + 1000
