@@ -1,11 +1,13 @@
 """Jobs whose queue pairs are measured, on one simulated port."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from ibexporter.analysis.rdma.bounds import Evidence, Packet
-from ibexporter.analysis.rdma.rhythms import Rhythms
+from ibexporter.analysis.rdma.estimates import shares
+from ibexporter.analysis.rdma.rhythms import Estimate, Rhythms
 from tests.support.simulation import GB, KERNEL, MB, Node, assert_in_range, assert_own
 
 MPI = {"read_in": 1, "read_out": 1, "handshakes": True, "message": 256 << 10}
@@ -142,3 +144,11 @@ def test_a_fit_that_predicts_more_than_the_port_carried_is_doubted_by_that_much(
     fit = rhythms.estimate(evidence(10**6, 10**6, 100), packet, 0)["B"]
     assert fit.bytes == pytest.approx(3000e6)
     assert fit.bytes - fit.error == pytest.approx(100e6, rel=0.01)
+
+
+def test_a_vague_fit_gives_a_tiny_job_none_of_a_heavy_ones_bytes():
+    """As recorded on Soft-RoCE, where the job with 8-byte messages had moved 0.3 MB."""
+    numbered = {"tiny": (1781, 1781), "light": (5430, 5430), "heavy": (42053, 42054)}
+    evidence = Evidence(0, 36, (191_687_512, 191_687_628), (53385, 53384), numbered, skew=673)
+    fit = SimpleNamespace(estimate=lambda *_: {"tiny": Estimate(6.26e6, 4.59e6)})
+    assert max(shares(evidence, frozenset(), Packet(4148, 60), fit)["tiny"].bytes) < 0.33e6

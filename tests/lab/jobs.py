@@ -102,3 +102,11 @@ def settled(node):
 
 def error(measured, truth):
     return measured / truth - 1
+
+
+def run_reports(lab, script, user="user1"):
+    """The script's result, and the reports of its `{run}`. They go to files, because srun mixes long lines."""
+    output = f"/tmp/reports-{uuid.uuid4().hex}"
+    result = lab.n1.attempt(script.replace("{run}", f"ibexporter run --json --output {output}"), user)
+    lines = "".join(lab.run_everywhere(f"cat {output} || true")).splitlines()
+    return result, [json.loads(line) for line in lines]

@@ -5,24 +5,18 @@ import re
 
 import pytest
 
-from tests.lab.jobs import UNLIMITED, VERBS
+from tests.lab.jobs import UNLIMITED, VERBS, run_reports
 from tests.support.waiting import wait_for
 
 EXCHANGE = "python3 /lab/exchange.py --seconds 8"
-
-
-def reports(result):
-    return [json.loads(line) for line in result.stderr.splitlines() if line.startswith('{"job_id"')]
 
 
 @pytest.mark.parametrize(
     ("setup", "verdict"), [(f"{UNLIMITED}; {VERBS}", "rdma"), ("true", "tcp_fallback")], ids=["rdma", "tcp"]
 )
 def test_run_under_srun_gives_one_report_for_each_node(lab, setup, verdict):
-    result = lab.n1.attempt(
-        f"{setup}; srun -N2 -n2 ibexporter run --json --fail-on-fallback -- {EXCHANGE}", "user1"
-    )
-    assert sorted((report["node"], report["verdict"]) for report in reports(result)) == [
+    result, reports = run_reports(lab, f"{setup}; srun -N2 -n2 {{run}} --fail-on-fallback -- {EXCHANGE}")
+    assert sorted((report["node"], report["verdict"]) for report in reports) == [
         ("n1", verdict),
         ("n2", verdict),
     ]
@@ -31,11 +25,11 @@ def test_run_under_srun_gives_one_report_for_each_node(lab, setup, verdict):
 
 @pytest.mark.parametrize(
     "command",
-    ["ibexporter run --json -- mpirun --oversubscribe -n 2", "srun -N1 -n2 ibexporter run --json --"],
+    ["{run} -- mpirun --oversubscribe -n 2", "srun -N1 -n2 {run} --"],
     ids=["mpirun", "srun"],
 )
 def test_run_sees_shared_memory(lab, command):
-    (report,) = reports(lab.n1.attempt(f"{command} {EXCHANGE} --pause 0.01", "user1"))
+    _, (report,) = run_reports(lab, f"{command} {EXCHANGE} --pause 0.01")
     assert (report["verdict"], report["ranks"], report["ranks_on_shared_memory"]) == ("local_only", 2, 2)
 
 

@@ -1,9 +1,8 @@
 """Real jobs that hang on the fabric, and a container that keeps one off it."""
 
-import json
 import time
 
-from tests.lab.jobs import UNLIMITED, VERBS
+from tests.lab.jobs import UNLIMITED, VERBS, run_reports
 from tests.support.waiting import wait_for
 
 
@@ -40,11 +39,8 @@ def test_a_job_that_cannot_connect(lab, jobs, figure):
 
 
 def test_run_in_a_container_with_its_own_pids_and_no_devices(lab):
-    inside = (
-        "mount -t tmpfs none /dev/infiniband; ibexporter run --json -- python3 /lab/exchange.py --seconds 8"
-    )
-    result = lab.n1.attempt(f"srun -N2 -n2 unshare -mpf --mount-proc sh -c '{inside}'")
-    reports = [json.loads(line) for line in result.stderr.splitlines() if line.startswith('{"job_id"')]
+    inside = "mount -t tmpfs none /dev/infiniband; {run} -- python3 /lab/exchange.py --seconds 8"
+    result, reports = run_reports(lab, f"srun -N2 -n2 unshare -mpf --mount-proc sh -c '{inside}'", "root")
     assert [report["causes"][0]["code"] for report in reports] == ["no_device_in_container"] * 2, (
         result.stderr
     )

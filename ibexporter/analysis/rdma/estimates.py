@@ -38,7 +38,9 @@ def shares(
                     BENEFIT_OF_DOUBT * floor, *(_by_packets(evidence, flows, owner, d) for flows in accounts)
                 )
                 if fit := fitted.get(owner):
-                    guess = max(min(guess, fit.bytes), fit.bytes - fit.error)
+                    # Stated errors are sometimes passed, which must not give a light job a heavy one's bytes.
+                    low_end = min(fit.bytes - fit.error, BENEFIT_OF_DOUBT * (fit.bytes - 2 * fit.error))
+                    guess = max(min(guess, fit.bytes), low_end)
                 paid[owner] = max(floor, min(guess, max(each[owner].most[d] for each in ranges)))
         amounts.append(within(evidence.bytes[d], paid))
         packets.append({owner: _packets(evidence, accounts, owner, d) for owner in movers})
