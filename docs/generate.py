@@ -72,9 +72,16 @@ CONDITIONS = {
 
 FEATURE_STATUSES = {
     "available": "It is being exported.",
-    "no_counter": "Bytes: the driver has no byte counter that can be read, as with siw, or rxe before Linux 7.2.",
-    "saturated": "Bytes: the counter is 32 bits wide and stuck at its ceiling. `perfquery -R` clears it.",
+    "no_counter": "Bytes or congestion: the driver has no such counter. siw has none, nor has rxe before Linux 7.2.",
+    "saturated": "Bytes or congestion: the counter is 32 bits wide and stuck at its ceiling, and no other stands in "
+    "for it. `perfquery -R` clears it.",
+    "counted_elsewhere": "Bytes: the device's first port counts this one's too.",
+    "assumed": "IPoIB: it is taken to be in the port's bytes, and is taken off jobs' bytes.",
+    "counted": "IPoIB: the same, and that has been seen.",
+    "not_counted": "IPoIB: it has been seen not to be in the port's bytes, so nothing is taken off.",
+    "no_umad_module": "Lanes: the module ib_umad is not loaded.",
     "no_permission": "Lanes: the umad device cannot be opened. See [privileges](privileges.md#infiniband-lanes).",
+    "helper_unreachable": "Lanes: `ibexporter-umad.socket` does not answer.",
     "no_libibumad": "Lanes: install libibumad.",
     "unsupported": "Lanes: the adapter or its driver has no such counters, or it is a virtual function.",
     "unanswered": "Lanes: the port does not answer management datagrams. The fabric may protect them with a key.",

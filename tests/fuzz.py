@@ -29,14 +29,16 @@ def fuzz_netlink(data):
 
 
 def fuzz_mad(data):
-    def get(mad_class, attribute, modifier, lid, pkey_index):
+    def get(mad_class, attribute, modifier):
         request = umad.build_request(mad_class, attribute, modifier, 1, 1)
         reply = request[:3] + b"\x81" + request[4:24] + (data[attribute % 7 :] * 232)[:232]
         return umad.reply_data(request, data) or umad.reply_data(request, reply)
 
-    reader = mad.LaneReader(get, "mlx5")
-    reader.read_tables()
-    reader.read(1, reader.pkeys)
+    reader = mad.LaneReader("mlx5")
+    for mad_class in reader.classes():
+        reader.probe(get, mad_class)
+    reader.read_tables(get)
+    reader.read(get)
 
 
 def fuzz_hostlist(data):

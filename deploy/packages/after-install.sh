@@ -5,7 +5,7 @@ systemd-sysusers /usr/lib/sysusers.d/ibexporter.conf
 @PYTHON@ -IS -c '
 import sys
 sys.path.insert(0, "/usr/lib/ibexporter")
-from ibexporter.cli import demo, doctor, epilog, inspector, job, jobs, report, run, top
+from ibexporter.cli import demo, doctor, epilog, inspector, job, jobs, report, run, top, umad
 '
 # On a first installation dpkg passes "configure" alone, and rpm passes 1.
 if [ "$*" = "configure " ] || [ "$*" = configure ] || [ "$*" = 1 ]; then
@@ -16,5 +16,6 @@ else
 fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
+    systemctl try-restart ibexporter-umad.service
     systemctl "$action" ibexporter.service || echo "ibexporter did not start: see journalctl -u ibexporter" >&2
 fi

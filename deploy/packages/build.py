@@ -85,7 +85,7 @@ def build_deb(root: Path, version: str, python: str, architecture: str, output: 
         "Section": "net",
         "Priority": "optional",
         "Depends": f"python{python}, systemd",
-        "Suggests": "libibumad3",
+        "Recommends": "libibumad3",
         "Description": SUMMARY,
     }
     write(root / "DEBIAN/control", "".join(f"{key}: {value}\n" for key, value in control.items()))
@@ -109,6 +109,7 @@ Summary: {SUMMARY}
 License: Apache-2.0
 AutoReqProv: no
 Requires: python{python}, systemd
+Recommends: libibumad
 %define __os_install_post %{{nil}}
 %define _build_id_links none
 %define _binary_payload w6.gzdio

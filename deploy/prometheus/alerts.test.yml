@@ -163,6 +163,30 @@ tests:
               description: The link is down, or no subnet manager has configured it.
               jobs: 7, 8
 
+  - name: IBLinkDown stays through a reboot that zeroes the counters
+    interval: 1m
+    input_series:
+      - {series: 'ib_devices{instance="bad"}', values: 1x5 stale _x19 1x200}
+      - {series: 'ib_state_id{instance="bad",device="d",port="1"}', values: 1x5 stale _x19 1x150 4x50}
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="down"}', values: 1x5 stale}
+      - {series: 'ib_devices{instance="pulled"}', values: 1x5 stale _x9 1x200}
+      - {series: 'ib_state_id{instance="pulled",device="d",port="1"}', values: 4x5 stale _x9 1x200}
+      - {series: 'ib_devices{instance="healthy"}', values: 1x5 stale _x9 1x200}
+      - {series: 'ib_state_id{instance="healthy",device="d",port="1"}', values: 4x5 stale _x9 1 4x200}
+      - {series: 'ib_state_id{instance="healthy",device="uncabled",port="1"}', values: 1x5 stale _x9 1x200}
+      - {series: 'ib_state_id{instance="healthy",device="retired",port="1"}', values: 4x5 stale _x9 1x200}
+      - {series: 'ib_physical_state_id{instance="healthy",device="retired",port="1"}', values: 5x5 stale _x9 3x200}
+    promql_expr_test:
+      - expr: count by (instance) (min_over_time((ALERTS{alertname="IBLinkDown",alertstate="firing"} ^ 0)[160m:15s]))
+        eval_time: 170m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}, {labels: '{instance="pulled"}', value: 1}]
+      - expr: sum(count_over_time(ALERTS{alertname="IBLinkDown",alertstate="firing",instance="bad"}[160m])) >= bool 640
+        eval_time: 170m
+        exp_samples: [{labels: '{}', value: 1}]
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDown"})
+        eval_time: 180m
+        exp_samples: [{labels: '{instance="pulled"}', value: 1}]
+
   - name: IBLinkFlapping
     interval: 1m
     input_series:
@@ -181,6 +205,27 @@ tests:
       - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="below_siblings"}', values: 1x15}
       - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="below_capability"}', values: 1 stale}
       - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="pcie_limited"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDegraded",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBLinkDegraded below what it supports, unless most of its model are
+    interval: 1m
+    input_series:
+      - {series: 'ib_info{instance="bad",device="d",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="bad",device="d",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="below_supported"}', values: 1x15}
+      - {series: 'ib_info{instance="fast1",device="d",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="fast1",device="d",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="fast2",device="d",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="fast2",device="d",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="split1",device="d",board_id="B"}', values: 1x15}
+      - {series: 'ib_state_id{instance="split1",device="d",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="split1",device="d",port="1",problem="below_supported"}', values: 1x15}
+      - {series: 'ib_info{instance="split2",device="d",board_id="B"}', values: 1x15}
+      - {series: 'ib_state_id{instance="split2",device="d",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="split2",device="d",port="1",problem="below_supported"}', values: 1x15}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBLinkDegraded",alertstate="firing"})
         eval_time: 11m

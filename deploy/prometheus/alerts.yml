@@ -167,7 +167,19 @@ groups:
           )
 
       - alert: IBLinkDown
-        expr: max without (problem) (port:ib_problem:held{problem=~"down|no_subnet_manager"})
+        # A reboot wipes the node's own memory of the link. So a port also counts if it was active within the hour, or
+        # had this alert within the day, and the alert lasts through an hour of the node's absence.
+        expr: |
+          max without (problem, alertname, alertstate, severity, replica, prometheus_replica) (
+            port:ib_problem:held{problem=~"down|no_subnet_manager"}
+            or ib_state_id < 4 unless on (cluster, instance, device, port) ib_physical_state_id == 3
+            and on (cluster, instance, device, port) (
+              max_over_time(ib_state_id[1h]) >= 4
+              or last_over_time(ALERTS{alertname="IBLinkDown", alertstate="firing"}[1d])
+            )
+            or ALERTS{alertname="IBLinkDown", alertstate="firing"} unless on (cluster, instance) ib_devices
+            and on (cluster, instance) last_over_time(ib_devices[1h])
+          )
         for: 2m
         labels:
           severity: critical
@@ -189,13 +201,26 @@ groups:
           jobs: *jobs_on_the_link
 
       - alert: IBLinkDegraded
-        expr: max without (problem) (port:ib_problem:held{problem=~"below_capability|below_siblings"})
+        # Where most ports of one model run below what they support, the fabric was built that way.
+        expr: |
+          max without (problem) (
+            port:ib_problem:held{problem=~"below_capability|below_siblings|bond_degraded"}
+            or port:ib_problem:held{problem="below_supported"} unless on (cluster, instance, device) (
+              last_over_time(ib_info[2m]) and on (cluster, board_id) (
+                count by (cluster, board_id) (
+                  last_over_time(ib_info[2m]) and on (cluster, instance, device) port:ib_problem:held{problem="below_supported"}
+                ) > 0.5 * count by (cluster, board_id) (
+                  last_over_time(ib_info[2m]) and on (cluster, instance, device) last_over_time(ib_state_id[2m]) >= 4
+                ) > 1
+              )
+            )
+          )
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is slower than it should be."
-          description: The link runs on one lane, or below its own earlier rate, or below its siblings'.
+          description: The link runs below its own earlier rate, its siblings' or what it supports, or a bond has lost a link.
           jobs: *jobs_on_the_link
 
       - alert: IBPcieLimited
@@ -234,6 +259,8 @@ groups:
           max without (priority, replica, prometheus_replica) (
             rate(ib_priority_transmitted_pause_seconds_total[5m]) > 0.5
             or rate(ib_priority_received_pause_seconds_total[5m]) > 0.5
+            or rate(ib_ethernet_transmitted_pause_seconds_total[5m]) > 0.5
+            or rate(ib_ethernet_received_pause_seconds_total[5m]) > 0.5
             or (rate(ib_priority_received_pause_frames_total[5m]) > 50000 unless ib_priority_received_pause_seconds_total)
           )
         for: 5m
@@ -241,7 +268,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is in a PFC storm."
-          description: Priority flow control keeps a priority paused for most of the time.
+          description: Flow control keeps the link, or one of its priorities, paused for most of the time.
           jobs: *jobs_on_the_link
 
       - alert: IBCounterSaturated

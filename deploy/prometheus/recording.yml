@@ -77,7 +77,7 @@ groups:
       - record: run:ib_job:last
         expr: |
           max by (
-            cluster, instance, job_id, measure, device, port, attribution, vl, peer, interface,
+            cluster, instance, job_id, measure, device, port, attribution, vl, sl, priority, peer, interface,
             verdict, cause, finding, problem, counter, partition, array_id, user, account, name
           ) (label_replace(
             {__name__=~"ib_job_(rdma_.+|.+_total|link_rate_bytes_per_second|record_info|nodes|partial|ended_timestamp_seconds)"},

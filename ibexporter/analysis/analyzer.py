@@ -53,6 +53,7 @@ class Analyzer:
             self._attribution.outsiders(),
             self._networks.lookups,
             any(code.startswith("pkey") for code in faults),
+            self._attribution.sweeps(),
         )
         # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}

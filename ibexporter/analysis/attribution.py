@@ -51,7 +51,9 @@ class Attribution:
             owners = self._owners_of(device)
             for port, interval, sweep in devices.update(device):
                 ledger = self._ledgers.get(port.id) or self._ledgers.setdefault(port.id, PortLedger())
-                outcome = ledger.update(interval, owners, port)
+                if port.reading.info.is_counted_elsewhere:
+                    continue
+                outcome = ledger.update(interval, sweep, owners, port)
                 _tell(jobs, port.id, owners, outcome, sweep)
                 for account, amount in outcome.credits:
                     if job := for_credit(account.name):
@@ -62,8 +64,9 @@ class Attribution:
                 for job_id, testimony in outcome.testimony.items():
                     if job := for_credit(job_id):
                         job.judge.hear(testimony)
-                if sweep and sweep.lanes and (user := ledger.lane_user.take()) and (job := for_credit(user)):
-                    job.totals.credit_lanes(port.id, sweep.lanes)
+                for job_id, share in outcome.lanes:
+                    if job := for_credit(job_id):
+                        job.totals.credit_lanes(port.id, share)
         if len(self._ledgers) != len(devices.ports):
             self._ledgers = {port_id: self._ledgers[port_id] for port_id in devices.ports}
             self._owners = {
@@ -82,6 +85,9 @@ class Attribution:
                 watches[port.device] = other | ledger.watch if other else ledger.watch
         return watches
 
+    def sweeps(self) -> frozenset[str]:
+        return frozenset(port.device for port, ledger in self._ledgers.items() if ledger.wants_sweep)
+
     def outsiders(self) -> frozenset[int]:
         """The processes outside any job for which it matters whether they can hide."""
         return frozenset(
@@ -95,7 +101,10 @@ class Attribution:
     def _owners_of(self, reading: DeviceReading) -> Owners:
         device = reading.device
         can_measure = reading.can_query and device.numbers_packets is not False
-        counts_bytes = all(port.bytes != (None, None) or not port.link.active for port in reading.ports)
+        counts_bytes = all(
+            port.bytes != (None, None) or not port.link.active or port.info.is_counted_elsewhere
+            for port in reading.ports
+        )
         basis = (device, reading.usage, self._population, can_measure, counts_bytes)
         if device.name not in self._owners or self._owners[device.name][0] != basis:
             self._owners[device.name] = basis, find_owners(*basis)

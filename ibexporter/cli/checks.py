@@ -36,7 +36,9 @@ ANY_LIBRARY = tuple(
 FAILING_PROBLEMS = ("down", "no_subnet_manager")
 
 LANE_OBSTACLES = {
-    "no_permission": "Install the umad drop-in for ibexporter.service.",
+    "no_umad_module": "Load the module: modprobe ib_umad.",
+    "no_permission": "Root may not open /dev/infiniband/umad*, or the daemon runs without ibexporter-umad.socket.",
+    "helper_unreachable": "See systemctl status ibexporter-umad.socket ibexporter-umad.service.",
     "no_libibumad": "Install libibumad.",
     "unanswered": "The port does not answer management datagrams; the fabric may protect them with a key.",
 }

@@ -1,13 +1,25 @@
 """`ibexporter inspector`"""
 
-import signal
-import sys
+import socket
 from argparse import Namespace
+from functools import partial
+
+import msgspec
 
 from ibexporter.inspector import service
+from ibexporter.inspector.protocol import Reply, Request
+from ibexporter.kernel import network
+from ibexporter.kernel.processes import ProcessReader
 
 
 def main(options: Namespace) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    service.serve(service.listen(options.inspector), options.procfs)
-    return 0
+    service.serve(service.listen(options.inspector, "--path.inspector"), partial(_answer, options.procfs))
+
+
+def _answer(procfs: str, data: bytes) -> tuple[Reply, list[socket.socket]]:
+    try:
+        request = msgspec.json.decode(data, type=Request)
+        reply = Reply(ProcessReader(procfs).read_all(request.versions))
+        return reply, network.open_sockets_of(procfs, request.network_of) if request.network_of else []
+    except (OSError, msgspec.DecodeError) as error:
+        return Reply(error=str(error)), []

@@ -18,8 +18,8 @@ USAGE_ERROR, NO_SUCH_JOB = 2, 4
 COLLECTORS = {
     "hardware": "drivers' own counters (hw_counters)",
     "netlink": "RDMA netlink: queue pairs, and hw_counters in one request",
-    "ethtool": "RoCE counters per priority",
-    "mad": "InfiniBand counters per lane, where /dev/infiniband/umad* can be opened",
+    "ethtool": "RoCE counters per priority, and Ethernet errors",
+    "mad": "InfiniBand counters per lane, and what the port says of itself",
     "jobs": "scheduler jobs",
     "tcp": "jobs' TCP sockets",
 }
@@ -109,6 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(
         command="serve", config_file="", sysfs="/sys", procfs="/proc", log_level="info", socket=None, inspector="",
+        umad="",
         addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
         prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
         limit=None, csv=False,
@@ -122,6 +123,12 @@ def build_parser() -> argparse.ArgumentParser:
         dest="inspector",
         metavar="FILE",
         help="read processes through the inspector's socket",
+    )
+    parser.add_argument(
+        "--path.umad",
+        dest="umad",
+        metavar="FILE",
+        help="read InfiniBand lanes through the umad helper's socket",
     )
     for name, help_text in COLLECTORS.items():
         parser.add_argument(
@@ -168,10 +175,9 @@ def build_parser() -> argparse.ArgumentParser:
     for asking in (job, top, doctor, epilog):
         _add_socket(asking)
     _add_serving(command("demo", "run the daemon on a simulated GPU node"), f"127.0.0.1:{PORT}")
-    inspector = command("inspector", "the daemon's privileged helper, which systemd starts")
-    inspector.add_argument(
-        "--path.inspector", dest="inspector", metavar="FILE", help="the socket to listen on"
-    )
+    for name, reads in (("inspector", "jobs' processes"), ("umad", "InfiniBand lanes")):
+        helper = command(name, f"the daemon's privileged helper for {reads}, which systemd starts")
+        helper.add_argument(f"--path.{name}", dest=name, metavar="FILE", help="the socket to listen on")
     return parser
 
 

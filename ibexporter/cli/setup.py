@@ -50,4 +50,6 @@ def build_setup(options: Namespace, without: Collection[str] = ()) -> Setup:
             f"exempt.directory: {config.exempt.directory} is not an absolute path in an existing directory"
         )
     collectors = frozenset(name for name in COLLECTORS if getattr(options, name) and name not in without)
-    return Setup(Root(options.sysfs), Root(options.procfs), collectors, config, options.inspector)
+    return Setup(
+        Root(options.sysfs), Root(options.procfs), collectors, config, options.inspector, options.umad
+    )

@@ -7,18 +7,34 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ibexporter.analysis.link.congestion import TICK_BYTES
 from ibexporter.analysis.link.traffic import IPOIB_HEADERS
 from ibexporter.demo.flows import SLICE_SECONDS, Flow, Kind, Pace, Wire, on_the_wire
+from ibexporter.kernel import ethtool, mad
 from ibexporter.kernel.rdma_netlink import Creators
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter
-from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, PortReading
+from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, PortReading, Tables
 from ibexporter.model.records import RX, TX, MaybePair
 from ibexporter.model.usage import RTS, SEQUENCE_RANGE, Outsider, Owner, QueuePair, Resources
 
 LISTING_CHUNK = 100
 STILL = Wire((0, 0), (0, 0), (0, 0), 0)
 RETRIES = Counter(counters.HARDWARE["packet_seq_err"], "packet_seq_err")
+VL_COUNTERS = (
+    "PortXmitDataVLExt",
+    "PortRcvDataVLExt",
+    "PortXmitPktVLExt",
+    "PortRcvPktVLExt",
+    "PortXmitWaitVLExt",
+)
+PRIORITY_COUNTERS = (
+    "tx_prio{}_bytes",
+    "rx_prio{}_bytes",
+    "tx_prio{}_packets",
+    "rx_prio{}_packets",
+    "rx_prio{}_pause_duration",
+)
 
 
 @dataclass(eq=False)
@@ -54,6 +70,8 @@ class Running:
 class Moved:
     bytes: list[float] = field(default_factory=lambda: [0, 0])
     packets: list[float] = field(default_factory=lambda: [0, 0])
+    waits: float = 0  # ticks
+    paused: float = 0  # seconds
 
 
 class Carrier:
@@ -96,6 +114,9 @@ class Carrier:
             for moved in (self.total, own, self.lanes[flow.lane]):
                 moved.bytes[d] += rate.bytes[d] * effort
                 moved.packets[d] += rate.packets[d] * effort
+        for moved in (self.total, own, self.lanes[flow.lane]) if flow.held_up else ():
+            moved.waits += flow.held_up * rate.bytes[TX] * effort / TICK_BYTES
+            moved.paused += flow.held_up * effort
         self.retries += rate.retries * effort
 
 
@@ -109,6 +130,8 @@ class SimulatedAdapter:
     are_numbers_live: bool = True
     holders: set[int] = field(default_factory=set)
     queries: int = 0
+    lanes: int = 0  # that it counts
+    tables: Tables = field(default_factory=Tables)
     _next_pair: int = 100
 
     def start(self, flow: Flow, pid: int, chance: random.Random) -> None:
@@ -128,8 +151,27 @@ class SimulatedAdapter:
             self.link,
             (int(total.bytes[TX]), int(total.bytes[RX])),
             slow_counters,
+            tables=self.tables,
+            lanes_status="available" if self.lanes else "unsupported",
             ipoib=Ipoib(payload[TX], payload[RX], sent, received),
         )
+
+    def lane_counters(self) -> dict[Counter, int]:
+        values: dict[Counter, float] = {}
+        for lane in range(self.lanes):
+            moved = self.carrier.lanes[lane]
+            if self.info.is_infiniband:
+                counts = (*(amount / 4 for amount in moved.bytes), *moved.packets, moved.waits)
+                values |= {
+                    mad.COUNTERS[f"{name}{lane}"]: n for name, n in zip(VL_COUNTERS, counts, strict=True)
+                }
+            else:
+                counts = (*moved.bytes, *moved.packets, moved.paused * 1e6)
+                named = zip(
+                    (ethtool.statistic(name.format(lane)) for name in PRIORITY_COUNTERS), counts, strict=True
+                )
+                values |= {counter: n for counter, n in named if counter}
+        return {counter: int(count) for counter, count in values.items()}
 
     def packets(self) -> list[MaybePair]:
         sent, received = map(int, self.carrier.total.packets)

@@ -40,7 +40,8 @@ class Flow:
     jitter: float = 0.1
     resent: float = 0  # the part of its packets that are sent twice
     module: str = "ko2iblnd"  # if the owner is the kernel
-    lane: int = 0
+    lane: int = 0  # the one that it really uses, whatever its job asks for
+    held_up: float = 0  # the part of its effort that goes into waiting
 
 
 class Wire(NamedTuple):

@@ -67,6 +67,6 @@ def slow_counters(rail: int, carrier: Carrier, seconds: int) -> dict[Counter, in
             "pause_duration": 3000 * seconds,
         }
         for name, total in totals.items():
-            if priority := ethtool.priority_counter(f"{word}_prio3_{name}"):
+            if priority := ethtool.statistic(f"{word}_prio3_{name}"):
                 values[priority] = int(total)
     return values

@@ -131,7 +131,7 @@ class Simulation:
         return flow
 
     def slow_counters(self, adapter: SimulatedAdapter) -> Mapping[Counter, int]:
-        return {RETRIES: int(adapter.carrier.retries)}
+        return {RETRIES: int(adapter.carrier.retries)} | adapter.lane_counters()
 
     def read_port(self, adapter: SimulatedAdapter, slow_counters: Mapping[Counter, int]) -> PortReading:
         return adapter.port(slow_counters)
@@ -163,6 +163,8 @@ class Simulation:
         adapter, watches = sampled.adapter, self._analyzer.wants.watches
         if not sampled.unfinished:
             adapter.carrier.advance(self.now, adapter.link)
+            if adapter.device.name in self._analyzer.wants.sweeps:
+                sampled.sweeps.expire()
             if sampled.sweeps.due(self.now):
                 sampled.slow_counters = self.slow_counters(adapter)
             usage = (

@@ -1,1 +1,1 @@
-"""The one privileged part: it reads other users' processes for the daemon, and has no network."""
+"""The privileged helpers, which have no network: one reads other users' processes, and one InfiniBand ports."""

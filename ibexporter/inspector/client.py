@@ -1,17 +1,22 @@
-"""Reads processes through the inspector, or, where there is none, with the caller's own rights."""
+"""Reads through the helpers or, where there are none, with the caller's own rights."""
 
 import socket
 from collections.abc import Mapping
+from typing import TypeVar
 
 import msgspec
 
-from ibexporter.inspector.protocol import Reply, Request
+from ibexporter.inspector.datagrams import PortReader
+from ibexporter.inspector.protocol import PortReply, PortRequest, Reply, Request
 from ibexporter.kernel import network
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.records import Record
 from ibexporter.model.workload import Process
 
+AnyReply = TypeVar("AnyReply")
 
-class InspectorUnreachable(OSError):
+
+class HelperUnreachable(OSError):
     pass
 
 
@@ -31,17 +36,33 @@ class Inspector:
         return [socket.socket(fileno=descriptor) for descriptor in self._ask(Request(network_of=pid))[1]]
 
     def _ask(self, request: Request) -> tuple[Reply, list[int]]:
-        """Waits as long as the inspector does: a stuck process then ties up one thread on each side."""
-        try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(self._path)
-                connection.sendall(msgspec.json.encode(request))
-                connection.shutdown(socket.SHUT_WR)
-                start, descriptors, _, _ = socket.recv_fds(connection, 65536, 3)
-                with connection.makefile("rb") as rest:
-                    reply = msgspec.json.decode(start + rest.read(), type=Reply)
-        except (OSError, msgspec.DecodeError) as error:
-            raise InspectorUnreachable(f"the inspector at {self._path}: {error}") from None
+        reply, descriptors = _exchange(self._path, request, Reply)
         if reply.error:
             raise PermissionError(reply.error)
         return reply, descriptors
+
+
+class UmadHelper:
+    def __init__(self, sysfs: str, socket_path: str) -> None:
+        self.path = socket_path
+        self._own = PortReader(sysfs)
+
+    def read(self, request: PortRequest) -> PortReply:
+        try:
+            return _exchange(self.path, request, PortReply)[0] if self.path else self._own.read(request)
+        except HelperUnreachable:
+            return PortReply("helper_unreachable")
+
+
+def _exchange(path: str, request: Record, kind: type[AnyReply]) -> tuple[AnyReply, list[int]]:
+    """Waits as long as the helper does: a stuck process or device then ties up one thread on each side."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(path)
+            connection.sendall(msgspec.json.encode(request))
+            connection.shutdown(socket.SHUT_WR)
+            start, descriptors, _, _ = socket.recv_fds(connection, 65536, 3)
+            with connection.makefile("rb") as rest:
+                return msgspec.json.decode(start + rest.read(), type=kind), descriptors
+    except (OSError, msgspec.DecodeError) as error:
+        raise HelperUnreachable(f"the helper at {path}: {error}") from None

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from ibexporter.model.hardware import Tables
 from ibexporter.model.records import Record
 from ibexporter.model.workload import Process
 
@@ -20,3 +21,15 @@ class Request(Record, frozen=True):
 class Reply(Record, frozen=True):
     processes: list[Process] = []
     error: str = ""
+
+
+class PortRequest(Record, frozen=True, forbid_unknown_fields=True):
+    device: str
+    port: int
+    with_tables: bool = False
+
+
+class PortReply(Record, frozen=True):
+    status: str
+    counters: dict[str, int] = {}
+    tables: Tables | None = None

@@ -1,61 +1,65 @@
-"""Answers the daemon. Who may ask is decided by the socket's permissions."""
+"""What the helpers have in common. Who may ask is decided by the socket's permissions."""
 
 import contextlib
 import os
+import signal
 import socket
+import sys
 import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import msgspec
 
 from ibexporter.errors import UsageError
-from ibexporter.inspector.protocol import LARGEST_REQUEST, Reply, Request
-from ibexporter.kernel import network
-from ibexporter.kernel.processes import ProcessReader
+from ibexporter.inspector.protocol import LARGEST_REQUEST
 from ibexporter.listeners import listen_unix
+from ibexporter.model.records import Record
 
 MOST_THREADS = 256
 FIRST_PASSED_DESCRIPTOR = 3
 
+# Turns a request into a reply, and any sockets to hand over with it.
+Answer = Callable[[bytes], tuple[Record, Sequence[socket.socket]]]
 
-def listen(path: str) -> socket.socket:
+
+def listen(path: str, flag: str) -> socket.socket:
     """The socket that systemd has opened, or else a new one that only this user and group can reach."""
     if os.environ.get("LISTEN_PID") == str(os.getpid()):
         return socket.socket(fileno=FIRST_PASSED_DESCRIPTOR)
     if not path:
-        raise UsageError("the inspector needs a socket from systemd, or --path.inspector")
+        raise UsageError(f"this helper needs a socket from systemd, or {flag}")
     return listen_unix(path, mode=0o660)
 
 
-def serve(listener: socket.socket, procfs: str) -> None:
+def serve(listener: socket.socket, answer: Answer) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     slots = threading.Semaphore(MOST_THREADS)
 
     def answer_and_release(connection: socket.socket) -> None:
         try:
-            with connection, contextlib.suppress(OSError):
-                _answer(connection, procfs)
+            with connection, contextlib.suppress(OSError, msgspec.DecodeError):
+                _reply(connection, answer)
         finally:
             slots.release()
 
     listener.setblocking(True)
-    while slots.acquire():
-        threading.Thread(target=answer_and_release, args=(listener.accept()[0],), daemon=True).start()
+    while True:
+        slots.acquire()
+        try:
+            threading.Thread(target=answer_and_release, args=(listener.accept()[0],), daemon=True).start()
+        except (OSError, RuntimeError):  # out of descriptors or threads, for now
+            slots.release()
+            time.sleep(0.1)
 
 
-def _answer(connection: socket.socket, procfs: str) -> None:
+def _reply(connection: socket.socket, answer: Answer) -> None:
     connection.settimeout(60)
     with connection.makefile("rb") as stream:
-        data = stream.read(LARGEST_REQUEST)
+        reply, sockets = answer(stream.read(LARGEST_REQUEST))
     with contextlib.ExitStack() as cleanup:
-        sockets = []
-        try:
-            request = msgspec.json.decode(data, type=Request)
-            if request.network_of:
-                sockets = [
-                    cleanup.enter_context(s) for s in network.open_sockets_of(procfs, request.network_of)
-                ]
-            reply = Reply(ProcessReader(procfs).read_all(request.versions))
-        except (OSError, msgspec.DecodeError) as error:
-            reply = Reply(error=str(error))
+        descriptors = [cleanup.enter_context(each).fileno() for each in sockets]
         encoded = msgspec.json.encode(reply)
-        socket.send_fds(connection, [encoded[:1]], [s.fileno() for s in sockets])
+        socket.send_fds(connection, [encoded[:1]], descriptors)
         connection.sendall(encoded[1:])

@@ -1,6 +1,6 @@
 """Which files in sysfs hold a port's counters."""
 
-from ibexporter.kernel.drivers import Driver
+from ibexporter.kernel.drivers import CONTROLS, Driver
 from ibexporter.kernel.files import list_directory
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter, Quantity
@@ -43,7 +43,7 @@ def traffic_routes(port_path: str, driver: Driver) -> dict[Quantity, list[tuple[
 
 
 def hardware_files(owner_path: str, driver: Driver, of_device: bool = False) -> dict[Counter, str]:
-    names = [name for name in list_directory(f"{owner_path}/hw_counters") if name != "lifespan"]
+    names = [name for name in list_directory(f"{owner_path}/hw_counters") if name not in CONTROLS]
     # On mlx5, reading this one first fills the kernel's cache for the others.
     names.sort(key=lambda name: name != "rx_write_requests")
     return {driver.hardware_counter(name, of_device): f"{owner_path}/hw_counters/{name}" for name in names}

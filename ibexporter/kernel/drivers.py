@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from ibexporter.kernel.files import as_text
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter, Quantity
+from ibexporter.model.hardware import LARGEST_MTU
 from ibexporter.model.records import RX, TX
 
 NOTHING = "(?!)"
+# In `hw_counters/`, but not counters.
+CONTROLS = ("lifespan", "clear_counters")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Driver:
     allows_hiding: bool = False  # a library can make queue pairs that the kernel does not list
     # Whether a query gives live sequence numbers. None where the driver's source does not settle that.
     numbers_packets: bool | None = None
+    mtu: int = LARGEST_MTU  # the largest, on an InfiniBand link layer
+    hidden_mtu: int = 0
+    guesses_rate: bool = False  # in some kernels
+    refreshed: tuple[str, ...] = ()  # byte counters that the adapter may update only once a second
+    repeats_bytes: bool = False  # each port may show the whole device's
 
     def hardware_counter(self, file: str, of_device: bool = False) -> Counter:
         """What a file in `hw_counters/` counts."""
@@ -84,6 +92,8 @@ DRIVERS = (
         marker="TxWords",
         prefixes=("hfi1_", "opap"),
         word=8,
+        mtu=8192,
+        hidden_mtu=10240,
         bytes=(files("TxWords", "RxWords", scale=4),),
         packets=(files("TxPkt", "RxPkt"),),
         wrapping=r".*,32",
@@ -100,11 +110,13 @@ DRIVERS = (
     Driver(
         "bnxt_re",
         modules=("bnxt_en", "bnxt_re"),
-        marker="active_qps",
+        marker="recoverable_errors",
         prefixes=("bnxt_re",),
         bytes=(files("tx_roce_only_bytes", "rx_roce_only_bytes"), files("tx_bytes", "rx_bytes")),
         packets=(files("tx_roce_only_pkts", "rx_roce_only_pkts"), files("tx_pkts", "rx_pkts")),
         gauges=r"active_.*|watermark_.*|db_fifo_register",
+        guesses_rate=True,
+        refreshed=("tx_bytes", "port_xmit_data"),
     ),
     Driver(
         "irdma",
@@ -113,6 +125,7 @@ DRIVERS = (
         prefixes=("irdma", "i40iw"),
         bytes=(files("ip4OutOctets+ip6OutOctets", "ip4InOctets+ip6InOctets"),),
         packets=(files("ip4OutPkts+ip6OutPkts", "ip4InPkts+ip6InPkts"),),
+        guesses_rate=True,
         numbers_packets=False,  # a query gives the values that they started from
     ),
     Driver(
@@ -120,6 +133,7 @@ DRIVERS = (
         modules=("efa",),
         marker="rdma_read_resp_bytes",
         prefixes=("efa_", "rdmap"),
+        guesses_rate=True,
         numbers_packets=False,
     ),
     Driver(
@@ -138,6 +152,7 @@ DRIVERS = (
         prefixes=("mana",),
         packets=(files("tx_packets", "rx_packets"),),
         gauges="current_rate",
+        repeats_bytes=True,
         numbers_packets=False,
     ),
     Driver(
@@ -145,8 +160,8 @@ DRIVERS = (
         modules=("ionic",),
         marker="tx_rdma_ucast_bytes",
         prefixes=("ionic_",),
-        bytes=(files("tx_rdma_ucast_bytes", "rx_rdma_ucast_bytes"),),
-        packets=(files("tx_rdma_ucast_pkts", "rx_rdma_ucast_pkts"),),
+        bytes=(files("tx_rdma_ucast_bytes+tx_rdma_mcast_bytes", "rx_rdma_ucast_bytes+rx_rdma_mcast_bytes"),),
+        packets=(files("tx_rdma_ucast_pkts+tx_rdma_mcast_pkts", "rx_rdma_ucast_pkts+rx_rdma_mcast_pkts"),),
     ),
     Driver(
         "rxe",

@@ -1,4 +1,4 @@
-"""RoCE counters per priority, from the statistics that `ethtool -S` shows."""
+"""A RoCE port's priorities, errors and pauses, from the statistics that `ethtool -S` shows."""
 
 import array
 import fcntl
@@ -27,6 +27,9 @@ _BY_DIRECTION = (
     (counters.PRIORITY_PACKETS, 1, "{0}_prio_?#_packets|{0}_packets_pri#"),
     (counters.PRIORITY_PAUSES, 1, r"{0}_prio#_pause|{0}_pause_prio_#|{0}_pfc_ena_frames_pri#|{0}_priority_#_xoff\.nic"),
     (counters.PRIORITY_PAUSED, 1e-6, "{0}_prio#_pause_duration|{0}_pause_duration_prio_#|pfc_pri#_{0}_duration_us"),
+    (counters.PAUSES, 1, r"{0}_global_pause|{0}_pause_frames|link_xoff_{0}\.nic"),
+    (counters.PAUSED, 1e-6, "{0}_global_pause_duration"),
+    (counters.DISCARDS, 1, r"{0}_discards_phy|{0}_stat_discard|{0}_dropped\.nic"),
 )  # fmt: skip
 _PATTERNS = (
     *(
@@ -36,14 +39,23 @@ _PATTERNS = (
     ),
     (counters.PRIORITY_DISCARDS, 1, "rx_prio#_discards"),
     (counters.PRIORITY_MARKED, 1, "rx_prio#_marked"),
+    (counters.CRC_ERRORS, 1, r"rx_crc_errors_phy|rx_fcs_err_frames|rx_crc_errors\.nic"),
+    (counters.SYMBOL_ERRORS, 1, r"rx_symbol_err_phy|illegal_bytes\.nic"),
+    (counters.LINK_DROPS, 1, "link_down_events(?:_phy)?"),
 )
+# bnxt_en counts for each queue, and repeats a queue's values for every priority that is mapped to it.
+_OF_QUEUE = re.compile(r"[rt]x_(bytes|packets)_pri[0-7]")
+# Most of the thousands of names are of single channels.
+_WORTH_MATCHING = re.compile("pri|pause|xoff|disc|drop|crc|fcs|symbol|illegal|link_down")
 
 
 @cache
-def priority_counter(name: str) -> Counter | None:
+def statistic(name: str) -> Counter | None:
     for quantity, scale, pattern in _PATTERNS:
         if match := re.fullmatch(pattern.replace("#", "([0-7])"), name):
-            return Counter(quantity, name, index=match[match.lastindex or 0], scale=scale)
+            return Counter(
+                quantity, name, index=match[match.lastindex] if match.lastindex else "", scale=scale
+            )
     return None
 
 
@@ -74,7 +86,16 @@ def read_statistics(netdev: str) -> list[tuple[str, int]]:
     return list(zip(_split(names), values, strict=True))
 
 
-class PriorityReader:
+def _each_queue_once(values: dict[Counter, int]) -> dict[Counter, int]:
+    """Under the lowest of its priorities. Nothing but their equal values shows which share a queue."""
+    repeated = [counter for counter in values if _OF_QUEUE.fullmatch(counter.name)]
+    lowest: dict[tuple[int, ...], str] = {}
+    for priority in sorted({counter.index for counter in repeated}):
+        lowest.setdefault(tuple(values[c] for c in repeated if c.index == priority), priority)
+    return {c: value for c, value in values.items() if c not in repeated or c.index in lowest.values()}
+
+
+class EthernetReader:
     """Sums the interfaces behind a port: one, or the members of a bond."""
 
     def __init__(self, netdevs: Sequence[str]) -> None:
@@ -85,21 +106,24 @@ class PriorityReader:
 
     def read(self) -> dict[Counter, int]:
         found: dict[Counter, int] = {}
-        if self._layouts and self.status == "unsupported":
+        if self._layouts and not any(layout for _, layout in self._layouts.values()):
             return found
         try:
             for netdev in self.netdevs:
                 names, values = _read_raw(netdev)
-                for position, counter in self._layout(netdev, names):
-                    found[counter] = found.get(counter, 0) + values[position]
+                own = {counter: values[position] for position, counter in self._layout(netdev, names)}
+                for counter, value in _each_queue_once(own).items():
+                    found[counter] = found.get(counter, 0) + value
         except OSError as error:
             self.status = "no_permission" if isinstance(error, PermissionError) else "unreadable"
             return {}
-        self.status = "available" if found else "unsupported"
+        self.status = "available" if any(counter.index for counter in found) else "unsupported"
         return found
 
     def _layout(self, netdev: str, names: bytes) -> list[tuple[int, Counter]]:
         if netdev not in self._layouts or self._layouts[netdev][0] != hash(names):
-            wanted = ((at, priority_counter(name)) for at, name in enumerate(_split(names)) if "pri" in name)
+            wanted = (
+                (at, statistic(name)) for at, name in enumerate(_split(names)) if _WORTH_MATCHING.search(name)
+            )
             self._layouts[netdev] = (hash(names), [(at, counter) for at, counter in wanted if counter])
         return self._layouts[netdev][1]

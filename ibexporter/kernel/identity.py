@@ -59,10 +59,12 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
         guid=read_text(f"{path}/node_guid"),
         pci_address=parent if _PCI_ADDRESS.fullmatch(parent) else "",
         numa_node="" if numa_node is None or numa_node < 0 else str(numa_node),
-        pcie=None if is_virtual else _pcie(path),
+        card_guid=read_text(f"{path}/sys_image_guid").strip("0:"),
+        pcie=None if is_virtual else _pcie(path, "current"),
+        best_pcie=None if is_virtual else _pcie(path, "max"),
         is_virtual_function=is_virtual,
         is_iwarp=read_number(f"{path}/node_type") == IWARP_NODE,
-        files=_verbs_files(sysfs, name) + {"hfi1": (name,), "qib": ("ipath",)}.get(driver.name, ()),
+        files=_verbs_files(sysfs, name) + _psm_files(sysfs, name, driver),
         allows_hiding=driver.allows_hiding,
         numbers_packets=driver.numbers_packets,
         gpu_direct=_gpu_direct(sysfs),
@@ -95,23 +97,13 @@ def _gids(path: str) -> tuple[Gid, ...]:
     )
 
 
-def own_ports(path: str, driver: Driver) -> list[int]:
-    """The ports that have traffic of their own.
-
-    In switchdev mode mlx5 adds one for each virtual function, and they all repeat the first one's bytes.
-    """
-    ports = list_numbers(f"{path}/ports")
-    is_switchdev = driver.name == "mlx5" and (len(ports) > 2 or os.path.isdir(f"{path}/hw_counters"))
-    return ports[:1] if is_switchdev else ports
-
-
 def is_plane_view(path: str) -> bool:
     """Whether this is a multi-plane adapter's management device, which repeats its parent's traffic."""
     name = os.path.basename(path)
     return "smi" in name and any(other != name for other in list_directory(f"{path}/device/infiniband"))
 
 
-def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> PortInfo:
+def describe_port(sysfs: str, device_path: str, number: int, driver: Driver, uplink: str = "") -> PortInfo:
     path = f"{device_path}/ports/{number}"
     link_layer = read_text(f"{path}/link_layer")
     if link_layer == "InfiniBand":
@@ -121,10 +113,13 @@ def describe_port(sysfs: str, device_path: str, number: int, driver: Driver) -> 
             lid=read_number(f"{path}/lid"),
             manager_lid=read_number(f"{path}/sm_lid"),
             netdevs=_netdevs_of_function(device_path, number, ipoib=True),
+            mtu=driver.mtu,
+            hidden_mtu=driver.hidden_mtu,
         )
     slots = {slot: read_text(f"{path}/gid_attrs/ndevs/{slot}") for slot in range(GID_SLOTS)}
     slots = {slot: netdev for slot, netdev in slots.items() if netdev}
-    netdevs = tuple(dict.fromkeys(slots.values())) or _netdevs_of_function(device_path, number, ipoib=False)
+    netdevs = tuple(dict.fromkeys(slots.values())) or tuple(uplink.split())
+    netdevs = netdevs or _netdevs_of_function(device_path, number, ipoib=False)
     netdevs = netdevs or tuple(read_text(f"{device_path}/parent").split())
     routable = [gid for slot in slots if not (gid := read_text(f"{path}/gids/{slot}")).startswith("fe80")]
     has_ipv6 = any(gid.strip("0:") and not gid.startswith(IPV4_GID) for gid in routable)
@@ -146,13 +141,6 @@ def parse_link(state: str, physical_state: str, rate: str) -> Link:
             *states, round(float(match[1]) * 125e6), int(match[2]) if match[2] else None, match[3] or ""
         )
     return Link(*states)
-
-
-def physical_netdevs(sysfs: str, netdev: str) -> list[str]:
-    """The interfaces at the bottom of a VLAN or bond."""
-    entries = list_directory(f"{sysfs}/class/net/{netdev}")
-    lower = [entry.removeprefix("lower_") for entry in entries if entry.startswith("lower_")]
-    return [found for name in lower for found in physical_netdevs(sysfs, name)] or [netdev]
 
 
 def read_pkeys(port_path: str) -> tuple[int, ...]:
@@ -189,10 +177,21 @@ def _verbs_files(sysfs: str, name: str) -> tuple[str, ...]:
     return ()
 
 
-def _pcie(path: str) -> Pcie | None:
-    speed = re.match(r"(\d{1,3}(?:\.\d)?) GT/s", read_text(f"{path}/device/current_link_speed"))
-    width = read_number(f"{path}/device/current_link_width")
+def _pcie(path: str, which: str) -> Pcie | None:
+    speed = re.match(r"(\d{1,3}(?:\.\d)?) GT/s", read_text(f"{path}/device/{which}_link_speed"))
+    width = read_number(f"{path}/device/{which}_link_width")
     return Pcie(float(speed[1]), width) if speed and width and width <= 32 else None
+
+
+def _psm_files(sysfs: str, name: str, driver: Driver) -> tuple[str, ...]:
+    if driver.name != "hfi1":
+        return ("ipath",) if driver.name == "qib" else ()
+    # Nothing links a renamed device to its own file, so any of them may be that.
+    return (
+        (name,)
+        if name.startswith("hfi1_")
+        else tuple(list_directory(f"{sysfs}/class/hfi1_user")) or ("hfi1_0",)
+    )
 
 
 def _netdevs_of_function(device_path: str, port: int, ipoib: bool) -> tuple[str, ...]:

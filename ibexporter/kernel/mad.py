@@ -5,20 +5,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from ibexporter.kernel.umad import DIRECTED_SUBNET, MELLANOX, PERFORMANCE
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter, Quantity, ceiling
-from ibexporter.model.hardware import FULL_MEMBER
+from ibexporter.model.hardware import FULL_MEMBER, Tables
 from ibexporter.model.records import RX, TX
 
-# Takes the class, attribute, modifier, LID and PKey index, as `Umad.get` does.
-Get = Callable[[int, int, int, int, int], bytes | None]
+# Takes the class, attribute and modifier, and answers as `Umad.get` does.
+Get = Callable[[int, int, int], bytes | None]
 
-CLASS_PORT_INFO, PORT_INFO, PKEY_TABLE, SL_TO_VL_TABLE = 0x01, 0x15, 0x16, 0x17
+CLASS_PORT_INFO, PORT_COUNTERS, EXTENDED_COUNTERS = 0x01, 0x12, 0x1D
+PORT_INFO, PKEY_TABLE, SL_TO_VL_TABLE = 0x15, 0x16, 0x17
+GENERAL_INFO = 0x17
+# For each class, an attribute that every port answers unless a key protects it.
+ALWAYS_ANSWERED = {PERFORMANCE: PORT_COUNTERS, MELLANOX: GENERAL_INFO, DIRECTED_SUBNET: PORT_INFO}
+HAS_WIDE_WAIT, WIDE_WAIT_OFFSET = 0x40, 168
 # The mlx5 driver's stand-in for firmware shows this mask, and answers any attribute with PortCounters.
 MLX5_EMULATION = 0x0200
 LANES_BY_CODE = {1: 1, 2: 2, 3: 4, 4: 8, 5: 15}
 PKEY_BLOCKS = 4
+# By their bits in PortInfo. Speeds are Gb/s a lane, as the kernel states them.
+WIDTHS = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+SPEEDS, EXTENDED_SPEEDS, XDR_SPEED = {1: 2.5, 2: 5, 4: 10}, {1: 14, 2: 25, 4: 50, 8: 100}, 200
+HAS_EXTENDED_SPEEDS, HAS_SECOND_MASK, HAS_XDR_SPEEDS = 0x4000, 0x8000, 0x800
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +73,25 @@ ATTRIBUTES = (
     LaneAttribute("PortXmitDataSL", PERFORMANCE, 0x36, counters.SL_BYTES[TX], 4, "I", 4),
     LaneAttribute("PortRcvDataSL", PERFORMANCE, 0x37, counters.SL_BYTES[RX], 4, "I", 4),
 )
+COUNTERS = {
+    counter.name: counter
+    for counter in (counters.WIDE_TRANSMIT_WAIT, *(c for attribute in ATTRIBUTES for c in attribute.counters))
+}
+
+
+def parse_port_info(info: bytes) -> Tables:
+    mask, second_mask = int.from_bytes(info[20:24]), int.from_bytes(info[60:62])
+    speeds = [speed for bit, speed in SPEEDS.items() if info[32] >> 4 & bit]
+    if mask & HAS_EXTENDED_SPEEDS:
+        speeds += [speed for bit, speed in EXTENDED_SPEEDS.items() if info[62] & bit]
+    if mask & HAS_SECOND_MASK and second_mask & HAS_XDR_SPEEDS and info[56] >> 3 & 1:
+        speeds.append(XDR_SPEED)
+    width = max((lanes for bit, lanes in WIDTHS.items() if info[30] & bit), default=0)
+    return Tables(
+        mtu=128 << code if 1 <= (code := info[36] >> 4) <= 5 else 0,
+        supported_width=width,
+        supported_rate=round(width * max(speeds, default=0) * 125e6),
+    )
 
 
 def parse_sl_to_vl(data: bytes) -> tuple[int, ...]:
@@ -77,61 +107,56 @@ def pkey_index(pkeys: tuple[int, ...]) -> int:
 class LaneReader:
     """Probes an active port once, and from then on asks only for what it answered."""
 
-    def __init__(self, get: Get, driver: str) -> None:
-        self._get = get
+    def __init__(self, driver: str) -> None:
         self._driver = driver
-        self._supported: list[LaneAttribute] | None = None
-        # With the wrong M_Key each attempt raises a trap at the subnet manager, so there is only one.
-        self._answers_subnet = True
+        self._supported: list[LaneAttribute] = []
+        self._probed: set[int] = set()  # classes
+        self._has_wide_wait = False
         self._lanes = 8
-        self.status = "unsupported"
-        self.sl_to_vl: tuple[int, ...] = ()
-        self.pkeys: tuple[int, ...] = ()
 
-    def read_tables(self) -> None:
-        if info := self._ask_subnet(PORT_INFO):
-            self._lanes = LANES_BY_CODE.get(info[43] >> 4, self._lanes)
-        self._answers_subnet = bool(info)
-        self.sl_to_vl = parse_sl_to_vl(self._ask_subnet(SL_TO_VL_TABLE) or b"")
-        self.pkeys = ()
-        while len(self.pkeys) < 32 * PKEY_BLOCKS and (
-            data := self._ask_subnet(PKEY_TABLE, len(self.pkeys) // 32)
-        ):
-            self.pkeys += struct.unpack_from(">32H", data)
-            if not any(self.pkeys[-8:]):
-                break
+    def classes(self) -> tuple[int, ...]:
+        return (PERFORMANCE, MELLANOX) if self._driver.startswith("mlx") else (PERFORMANCE,)
 
-    def probe_again(self) -> None:
-        """For a port that answered nothing at all: its subnet manager may not have been ready."""
-        self._supported = self._supported or None
+    def probe(self, get: Get, mad_class: int) -> None:
+        if mad_class in self._probed:
+            return
+        self._probed.add(mad_class)
+        if mad_class == PERFORMANCE:
+            info = get(PERFORMANCE, CLASS_PORT_INFO, 0) or bytes(8)
+            if self._driver == "mlx5" and int.from_bytes(info[2:4]) == MLX5_EMULATION:
+                self._probed.add(MELLANOX)
+                return
+            self._has_wide_wait = bool(info[7] & HAS_WIDE_WAIT)
+        chosen = {attribute.quantity: attribute for attribute in self._supported}
+        for attribute in ATTRIBUTES:
+            is_better = attribute.quantity not in chosen or ATTRIBUTES.index(attribute) < ATTRIBUTES.index(
+                chosen[attribute.quantity]
+            )
+            if attribute.mad_class == mad_class and is_better and get(mad_class, attribute.id, 0):
+                chosen[attribute.quantity] = attribute
+        self._supported = list(chosen.values())
 
-    def read(self, lid: int, pkeys: tuple[int, ...]) -> dict[Counter, int]:
-        def ask(mad_class: int, attribute: int) -> bytes | None:
-            return self._get(mad_class, attribute, 0, lid, pkey_index(pkeys))
+    @property
+    def has_lanes(self) -> bool:
+        return bool(self._supported)
 
-        if self._supported is None:
-            self._supported = self._probe(ask)
+    def read(self, get: Get) -> dict[Counter, int]:
         found: dict[Counter, int] = {}
         for attribute in self._supported:
-            if data := ask(attribute.mad_class, attribute.id):
+            if data := get(attribute.mad_class, attribute.id, 0):
                 found |= attribute.parse(data, self._lanes)
-        if self._supported:
-            self.status = "available" if found else "unanswered"
+        if self._has_wide_wait and (data := get(PERFORMANCE, EXTENDED_COUNTERS, 0)):
+            (found[counters.WIDE_TRANSMIT_WAIT],) = struct.unpack_from(">Q", data, WIDE_WAIT_OFFSET)
         return found
 
-    def _probe(self, ask: Callable[[int, int], bytes | None]) -> list[LaneAttribute]:
-        info = ask(PERFORMANCE, CLASS_PORT_INFO)
-        if not info:
-            self.status = "unanswered"
-            return []
-        if self._driver == "mlx5" and int.from_bytes(info[2:4]) == MLX5_EMULATION:
-            return []
-        chosen: dict[Quantity, LaneAttribute] = {}
-        for attribute in ATTRIBUTES:
-            applies = attribute.mad_class != MELLANOX or self._driver.startswith("mlx")
-            if applies and attribute.quantity not in chosen and ask(attribute.mad_class, attribute.id):
-                chosen[attribute.quantity] = attribute
-        return list(chosen.values())
-
-    def _ask_subnet(self, attribute: int, modifier: int = 0) -> bytes | None:
-        return self._get(DIRECTED_SUBNET, attribute, modifier, 0, 0) if self._answers_subnet else None
+    def read_tables(self, get: Get) -> Tables | None:
+        if not (info := get(DIRECTED_SUBNET, PORT_INFO, 0)):
+            return None
+        self._lanes = LANES_BY_CODE.get(info[43] >> 4, self._lanes)
+        sl_to_vl = parse_sl_to_vl(get(DIRECTED_SUBNET, SL_TO_VL_TABLE, 0) or b"")
+        pkeys: tuple[int, ...] = ()
+        while len(pkeys) < 32 * PKEY_BLOCKS and (data := get(DIRECTED_SUBNET, PKEY_TABLE, len(pkeys) // 32)):
+            pkeys += struct.unpack_from(">32H", data)
+            if not any(pkeys[-8:]):
+                break
+        return replace(parse_port_info(info), pkeys=pkeys, sl_to_vl=sl_to_vl)

@@ -10,9 +10,9 @@ from ibexporter.model.records import Record
 from ibexporter.model.usage import QueuePair, Resources
 
 # Commands and attributes, from include/uapi/rdma/rdma_netlink.h.
-GET, RES_GET, RES_QP_GET, RES_CM_ID_GET = (5120 + n for n in (1, 9, 10, 11))
+GET, PORT_GET, RES_GET, RES_QP_GET, RES_CM_ID_GET = (5120 + n for n in (1, 5, 9, 10, 11))
 RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (14, 17, 22))
-DEV_INDEX, DEV_NAME, PORT_INDEX, PARENT_NAME = 1, 2, 3, 100
+DEV_INDEX, DEV_NAME, PORT_INDEX, NETDEV_NAME, PARENT_NAME = 1, 2, 3, 51, 100
 SUMMARY, SUMMARY_NAME, SUMMARY_COUNT = 15, 17, 18
 QP_TABLE, QPN, RQ_PSN, SQ_PSN, QP_TYPE, QP_STATE, PID, KERNEL_NAME = 19, 21, 23, 24, 26, 27, 28, 29
 CM_ID_TABLE, PD_TABLE, PDN, CTXN, CTX_TABLE = 30, 46, 60, 64, 86
@@ -88,6 +88,11 @@ class RdmaNetlink:
 
     def statistics(self, port: int) -> dict[str, int]:
         return parse_statistics(self._netlink.ask(STAT_GET, self._device + u32_attribute(PORT_INDEX, port)))
+
+    def interfaces(self) -> dict[int, str]:
+        """By port. Costs a query of each."""
+        ports = map(attributes, self._netlink.dump(PORT_GET, self._device))
+        return {_number(port, PORT_INDEX): _text(port, NETDEV_NAME) for port in ports if NETDEV_NAME in port}
 
     def resources(self) -> Resources:
         reply = self._netlink.ask(RES_GET, self._device)

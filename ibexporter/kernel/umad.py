@@ -4,12 +4,14 @@ import ctypes
 import os
 import struct
 
+from ibexporter.kernel.files import list_directory, read_number, read_text
+
 MAD_SIZE = 256
 GET, GET_REPLY = 0x01, 0x81
 PERFORMANCE, MELLANOX, DIRECTED_SUBNET = 0x04, 0x0A, 0x81
 PERMISSIVE_LID = 0xFFFF
 MANAGEMENT_QKEY = 0x80010000
-TIMEOUT_MS = 200
+TIMEOUT_MS = 500
 
 # Base version, class, class version, method, status, hops, transaction, attribute, modifier.
 _HEADER = struct.Struct(">BBBBHHQH2xI")
@@ -32,21 +34,30 @@ def transaction_of(mad: bytes) -> int:
     return int.from_bytes(mad[12:16])
 
 
-def reply_data(request: bytes, reply: bytes) -> bytes | None:
-    """The attribute in a reply, or None if the port refused the request."""
+def reply_data(request: bytes, reply: bytes) -> bytes:
+    """The attribute in a reply, which is empty if the port refused the request."""
     if len(reply) < MAD_SIZE:
-        return None
+        return b""
     _, mad_class, _, method, status, _, _, attribute, _ = _HEADER.unpack_from(reply)
     _, asked_class, _, _, _, _, _, asked_attribute, _ = _HEADER.unpack_from(request)
     # In a directed-route reply the top bit of the status is the direction.
     if (mad_class, attribute, method) != (asked_class, asked_attribute, GET_REPLY) or status & 0x7FFF:
-        return None
+        return b""
     return reply[_DATA_OFFSET[mad_class] :]
+
+
+def has_device(sysfs: str, device: str, port: int) -> bool:
+    """False until ib_umad is loaded. libibumad never looks again once it has found the module missing."""
+    directory = f"{sysfs}/class/infiniband_mad"
+    return any(
+        read_text(f"{directory}/{name}/ibdev") == device and read_number(f"{directory}/{name}/port") == port
+        for name in list_directory(directory)
+        if name.startswith("umad")
+    )
 
 
 class Umad:
     def __init__(self, device: str, port: int) -> None:
-        self._handle = -1
         self._library = ctypes.CDLL("libibumad.so.3")
         self._library.umad_init()
         self._handle = self._library.umad_open_port(os.fsencode(device), port)
@@ -56,17 +67,16 @@ class Umad:
         self._agents: dict[int, int] = {}
         self._transaction = 0
 
-    def __del__(self) -> None:
-        if self._handle >= 0:
-            self._library.umad_close_port(self._handle)
+    def close(self) -> None:
+        self._library.umad_close_port(self._handle)
 
     def get(self, mad_class: int, attribute: int, modifier: int, lid: int, pkey_index: int) -> bytes | None:
-        """An attribute's bytes, or None if it is refused or unanswered."""
+        """An attribute's bytes: empty if it is refused, and None if the request was sent and got no answer."""
         library = self._library
         if mad_class not in self._agents:
             self._agents[mad_class] = library.umad_register(self._handle, mad_class, 1, 0, None)
         if self._agents[mad_class] < 0:
-            return None
+            return b""
         self._transaction = self._transaction % 0xFFFFFFFF + 1
         request = build_request(mad_class, attribute, modifier, self._port, self._transaction)
         header = library.umad_size()
@@ -77,7 +87,7 @@ class Umad:
             library.umad_set_addr(buffer, lid, 1, 0, ctypes.c_uint32(MANAGEMENT_QKEY))
             library.umad_set_pkey(buffer, pkey_index)
         if library.umad_send(self._handle, self._agents[mad_class], buffer, MAD_SIZE, TIMEOUT_MS, 0) < 0:
-            return None
+            return b""
         while (
             library.umad_recv(self._handle, buffer, ctypes.byref(ctypes.c_int(MAD_SIZE)), 2 * TIMEOUT_MS) >= 0
         ):

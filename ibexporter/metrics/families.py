@@ -49,11 +49,13 @@ STATE = _family("ib_state_id", "device port", "1 down, 2 init, 3 armed, 4 active
 PHYSICAL_STATE = _family("ib_physical_state_id", "device port",
                          "1 sleep, 2 polling, 3 disabled, 4 training, 5 link up, 6 error recovery, 7 test.")
 RATE = _family("ib_rate_bytes_per_second", "device port", "The link's rate in each direction.")
+SUPPORTED_RATE = _family("ib_supported_rate_bytes_per_second", "device port", "The most that the port can run at.")
+MTU = _family("ib_port_mtu_bytes", "device port", "An InfiniBand port's active MTU.")
 PCIE_RATE = _family("ib_pcie_rate_bytes_per_second", "device", "What the adapter's PCIe link can carry.")
 PROBLEM = _family("ib_port_problem", "device port problem", "1 for each thing that is wrong with the link.")
 SATURATED = _family("ib_port_saturated", "device port counter", "1 while a counter is stuck at its ceiling.")
 FEATURE = _family("ib_port_feature", "device port feature status",
-                  "Whether the port's bytes and lanes are available, or else why not.")
+                  "Whether `bytes`, `lanes` and `congestion` are available, and whether `ipoib` is in the bytes.")
 PKEY = _family("ib_port_pkey_info", "device port pkey membership", "A partition that the port belongs to.")
 SL_TO_VL = _family("ib_sl_vl_info", "device port sl vl", "The virtual lane that a service level maps to.")
 
@@ -102,8 +104,11 @@ JOB_POSSIBLE = _pair("ib_job_rdma_{}_possible_bytes_total", "job_id device port"
                      "Shared bytes {} that could be this job's. Never sum them over jobs.")
 JOB_PACKETS = _pair("ib_job_rdma_{}_packets_total", "job_id device port",
                     "Packets {} for the job, in the times when they are known.")
-JOB_LANES = _pair("ib_job_vl_{}_bytes_total", "job_id device port vl",
-                  "Bytes {} on a virtual lane while the job had the port to itself.")
+JOB_LANES = {label: _pair(f"ib_job_{label}_{{}}_bytes_total", f"job_id device port {label}",
+                          f"The job's bytes {{}} on a {lane}, where that is known.")
+             for label, lane in (("vl", "virtual lane"), ("sl", "service level"), ("priority", "RoCE priority"))}
+JOB_WAIT = _family("ib_job_transmit_wait_total", "job_id device port", "The job's share of the port's transmit wait.")
+JOB_PAUSED = _family("ib_job_pause_seconds_total", "job_id device port", "Its share of the time that it was paused.")
 JOB_TCP = _pair("ib_job_tcp_{}_bytes_total", "job_id peer interface",
                 "Payload {} by the job's TCP sockets, to and from other hosts.")
 

@@ -58,15 +58,20 @@ def inventory(
             (f.STATE, link.state),
             (f.PHYSICAL_STATE, link.physical_state),
             (f.RATE, link.rate),
+            (f.SUPPORTED_RATE, port.tables.supported_rate or None),
+            (f.MTU, port.tables.mtu or None),
         ):
             if value is not None:
                 rows[family].append((port.id, value))
         rows[f.PROBLEM] += [((*port.id, problem), 1) for problem in port.problems]
         rows[f.SATURATED] += [((*port.id, name), 1) for name in port.saturated]
-        rows[f.FEATURE] += [
-            ((*port.id, "bytes", port.bytes_status), 1),
-            ((*port.id, "lanes", port.lanes_status), 1),
-        ]
+        features = {
+            "bytes": port.bytes_status,
+            "lanes": port.lanes_status,
+            "congestion": port.congestion_status,
+            "ipoib": port.ipoib_status,
+        }
+        rows[f.FEATURE] += [((*port.id, *feature), 1) for feature in features.items() if feature[1]]
         for key in sorted({key for key in port.tables.pkeys if key & PARTITION}):
             rows[f.PKEY].append(((*port.id, f"0x{key:04x}", "full" if key & FULL_MEMBER else "limited"), 1))
         rows[f.SL_TO_VL] += [
@@ -179,13 +184,18 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
         ((j.state.id, *port, name), round(s, 1)) for j in jobs for port, name, s in j.port_problems
     ]
     rows[f.JOB_ERRORS] = [((j.state.id, *port, name), n) for j in jobs for port, name, n in j.link_errors]
+    delays = [((j.state.id, *r.port), r) for j in jobs for r in j.delays]
+    rows[f.JOB_WAIT] = [(labels, round(r.wait_ticks)) for labels, r in delays if r.port_wait_ticks]
+    rows[f.JOB_PAUSED] = [(labels, round(r.pause_seconds, 3)) for labels, r in delays if r.port_pause_seconds]
+    lanes = [(j.state.id, r) for j in jobs for r in j.lanes]
     for d in (TX, RX):
         rows[f.JOB_RDMA[d]] = [
             ((j.state.id, *r.port, r.attribution), r.bytes[d]) for j in jobs for r in j.rdma
         ]
         rows[f.JOB_POSSIBLE[d]] = [((j.state.id, *r.port), r.bytes[d]) for j in jobs for r in j.possible]
         rows[f.JOB_PACKETS[d]] = [((j.state.id, *port), n[d]) for j in jobs for port, n in j.packets]
-        rows[f.JOB_LANES[d]] = [((j.state.id, *r.port, r.lane), r.bytes[d]) for j in jobs for r in j.lanes]
+        for kind, pair in f.JOB_LANES.items():
+            rows[pair[d]] = [((job, *r.port, r.lane), r.bytes[d]) for job, r in lanes if r.kind == kind]
         rows[f.JOB_TCP[d]] = [((j.state.id, r.peer, r.interface), r.bytes[d]) for j in jobs for r in j.tcp]
     return _columns(rows)
 

@@ -150,6 +150,21 @@ PRIORITY_PAUSED = _traffic(
 PRIORITY_DISCARDS = Quantity("ib_priority_received_discards_total", "Inbound packets discarded.", "priority")
 PRIORITY_MARKED = Quantity("ib_priority_ecn_marked_packets_total", "Packets marked with ECN.", "priority")
 
+PAUSES = _traffic("ib_ethernet_{}_pause_frames_total", "Pause frames {} for the whole link.")
+PAUSED = _traffic("ib_ethernet_{}_pause_seconds_total", "Time paused by the frames {} for the whole link.")
+CRC_ERRORS = Quantity("ib_ethernet_crc_errors_total", "Frames received with a bad checksum.", is_error=True)
+SYMBOL_ERRORS = Quantity(
+    "ib_ethernet_symbol_errors_total", "Coding errors that were not corrected.", is_error=True
+)
+DISCARDS = tuple(
+    Quantity(f"ib_ethernet_{word}_discards_total", f"{way} frames discarded by the port.")
+    for word, way in zip(DIRECTIONS, ("Outbound", "Inbound"), strict=True)
+)
+LINK_DROPS = Quantity("ib_ethernet_link_down_total", "Times the Ethernet link went down.")
+
+TRANSMIT_WAIT = STANDARD["port_xmit_wait"]
+WIDE_TRANSMIT_WAIT = Counter(TRANSMIT_WAIT.quantity, "PortXmitWait")
+
 QUANTITIES = (
     *(quantity for pair in TRAFFIC_FILES for quantity in pair),
     *(counter.quantity for counter in STANDARD.values()),
@@ -158,4 +173,5 @@ QUANTITIES = (
     *(*VL_BYTES, *VL_PACKETS, VL_WAIT, VL_DISCARDS, *SL_BYTES),
     *(*PRIORITY_BYTES, *PRIORITY_PACKETS, *PRIORITY_PAUSES, *PRIORITY_PAUSED),
     *(PRIORITY_DISCARDS, PRIORITY_MARKED),
+    *(*PAUSES, *PAUSED, CRC_ERRORS, SYMBOL_ERRORS, *DISCARDS, LINK_DROPS),
 )

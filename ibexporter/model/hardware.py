@@ -50,7 +50,9 @@ class Device(Record, frozen=True):
     guid: str = ""
     pci_address: str = ""
     numa_node: str = ""
+    card_guid: str = ""  # the same for every function of one card
     pcie: Pcie | None = None
+    best_pcie: Pcie | None = None  # what the function could do
     is_virtual_function: bool = False
     is_iwarp: bool = False
     files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
@@ -69,9 +71,12 @@ class PortInfo(Record, frozen=True):
     manager_lid: int | None = None
     netdevs: tuple[str, ...] = ()
     has_ip_gid: bool = False
-    mtu: int = LARGEST_MTU  # sysfs does not show InfiniBand's, so there it is an upper bound
+    mtu: int = LARGEST_MTU  # an upper bound, where the port does not say
     headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
     gids: tuple[Gid, ...] = ()  # on RoCE: those of the first slots that are filled
+    hidden_mtu: int = 0  # where libraries that bypass verbs can send larger packets
+    refresh_seconds: float = 0  # where the adapter updates its byte counters only so often
+    is_counted_elsewhere: bool = False  # the device's first port counts this one's bytes too
 
     @property
     def is_infiniband(self) -> bool:
@@ -79,8 +84,13 @@ class PortInfo(Record, frozen=True):
 
 
 class Tables(Record, frozen=True):
+    """What an InfiniBand port says of itself."""
+
     pkeys: tuple[int, ...] = ()
     sl_to_vl: tuple[int, ...] = ()
+    mtu: int = 0
+    supported_width: int = 0
+    supported_rate: int = 0  # in the unit of `Link.rate`
 
 
 class PortId(NamedTuple):
@@ -97,6 +107,9 @@ class Link(Record, frozen=True):
     rate: int | None = None  # bytes per second, as the kernel states it
     width: int | None = None
     generation: str = ""  # such as NDR
+    # Of a port that stands for several links, as a bond does. Its rate is that of all that carry traffic.
+    members: int = 1
+    lost_members: int = 0
 
     @property
     def active(self) -> bool:
@@ -133,3 +146,4 @@ class DeviceReading(Record, frozen=True):
     usage: Usage | None = None
     duration: float = 0  # of reading the byte counters
     can_query: bool = True  # within the budget
+    failed_reads: int = 0  # since the last reading

@@ -49,3 +49,4 @@ class Wants(Record, frozen=True):
     outsiders: frozenset[int] = frozenset()  # processes outside any job that use a device
     names: tuple[bytes, ...] = ()
     tables: bool = False
+    sweeps: frozenset[str] = frozenset()  # the devices whose slower counters should be read now

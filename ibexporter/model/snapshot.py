@@ -35,6 +35,8 @@ class PortState(Record, frozen=True):
     tables: Tables = Tables()
     bytes_status: str = "available"
     lanes_status: str = "unsupported"
+    congestion_status: str = "no_counter"
+    ipoib_status: str = ""
     saturated: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
 
@@ -65,8 +67,19 @@ class RdmaBytes(Record, frozen=True):
 
 class LaneBytes(Record, frozen=True):
     port: PortId
+    kind: str  # `vl`, `sl` or `priority`
     lane: str
     bytes: Pair
+
+
+class Delays(Record, frozen=True):
+    """A job's share of a port's transmit wait and pause time, and the port's totals while the job used it."""
+
+    port: PortId
+    wait_ticks: float = 0
+    pause_seconds: float = 0
+    port_wait_ticks: float = 0
+    port_pause_seconds: float = 0
 
 
 class TcpBytes(Record, frozen=True):
@@ -166,6 +179,7 @@ class JobView(Record, frozen=True):
     possible: tuple[RdmaBytes, ...] = ()  # shared bytes that could be its own
     packets: tuple[tuple[PortId, Pair], ...] = ()
     lanes: tuple[LaneBytes, ...] = ()
+    delays: tuple[Delays, ...] = ()
     tcp: tuple[TcpBytes, ...] = ()
     peers: tuple[str, ...] = ()  # the first few
     link_errors: tuple[tuple[PortId, str, int], ...] = ()

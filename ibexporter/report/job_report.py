@@ -9,7 +9,7 @@ from rich.text import Text
 from ibexporter.analysis.job.causes.case import OPERATOR
 from ibexporter.analysis.job.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
 from ibexporter.model.records import RX, TX
-from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, JobView, Life, Requested
+from ibexporter.model.snapshot import UNKNOWN_REASONS, Delays, Finding, JobView, Life, Requested
 from ibexporter.model.verdicts import Verdict
 from ibexporter.report.answers import JobReport
 from ibexporter.report.terminal import VERDICT_STYLES, Terminal, duration, labelled, rate, size, table, text
@@ -27,6 +27,7 @@ MEANINGS = {
     Verdict.LOCAL_ONLY: "The job runs on this node alone.",
     Verdict.IDLE: "The job has sent too little to its other nodes to judge by.",
 }
+LANES = {"vl": "VL", "sl": "SL", "priority": "priority"}
 INTERFACES = {"ipoib": "IPoIB", "roce": "RoCE NIC's IP", "ethernet": "Ethernet"}
 
 
@@ -151,6 +152,15 @@ def _request(request: Requested) -> str:
     return f"{request.setting.replace('_', ' ')} {request.value}{lane} ({request.variable})"
 
 
+def _delays(delays: Delays) -> str:
+    shares = [
+        delays.port_wait_ticks and f"{delays.wait_ticks / delays.port_wait_ticks:.0%} of its transmit wait",
+        delays.port_pause_seconds
+        and f"{delays.pause_seconds:.1f} of its {delays.port_pause_seconds:.1f} s paused",
+    ]
+    return f"{delays.port}: {' and '.join(share for share in shares if share)}"
+
+
 def _sharing(report: JobReport) -> str:
     """What made the job's bytes exact, or would."""
     job, state = report.job, report.job.state
@@ -164,7 +174,7 @@ def _sharing(report: JobReport) -> str:
     given = sum(sum(row.bytes) for row in job.rdma)
     if can_hide and state.can_hide and sum(sum(row.bytes) for row in job.possible) > given / 10:
         return (
-            "Its queue pairs are hidden, and it shared a port. A virtual function for each job, or "
+            "Its queue pairs are hidden, and it shared a port. A service level or a virtual function for each job, or "
             "UCX_IB_MLX5_DEVX_OBJECTS= with UCX_TLS=^dc, would narrow the range."
         )
     return ""
@@ -190,7 +200,8 @@ def _facts(report: JobReport) -> list[tuple[str, str]]:
         ("Ranks", ranks if state.ranks else ""),
         ("Peers", ", ".join(job.peers)),
         ("Requested", ", ".join(requests)),
-        ("Lanes", ", ".join(f"{lane.port} VL {lane.lane}: {size(sum(lane.bytes))}" for lane in job.lanes)),
+        ("Lanes", ", ".join(f"{r.port} {LANES[r.kind]} {r.lane}: {size(sum(r.bytes))}" for r in job.lanes)),
+        ("Held up", "; ".join(map(_delays, job.delays))),
         ("Errors", errors or ("none on its links" if job.rdma else "")),
         ("Time", "; ".join(times)),
     ]
@@ -246,7 +257,8 @@ def _flat(report: JobReport) -> dict[str, object]:
             {"peer": r.peer, "interface": r.interface, "kind": r.kind, **amounts(r.bytes, r.rates)}
             for r in job.tcp
         ],
-        "lanes": [{"port": str(r.port), "vl": r.lane, **amounts(r.bytes)} for r in job.lanes],
+        "lanes": [{"port": str(r.port), r.kind: r.lane, **amounts(r.bytes)} for r in job.lanes],
+        "delays": [asdict(r) | {"port": str(r.port)} for r in job.delays],
         "requested": state.requested,
         "request_faults": state.request_faults,
         "link_errors": [

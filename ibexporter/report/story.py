@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ibexporter.analysis.job.causes import BY_CODE, PRECEDENCE, UNDETERMINED
 from ibexporter.analysis.job.findings.kinds import KINDS
+from ibexporter.analysis.link.health import NOTICES
 from ibexporter.model.records import DIRECTIONS, RX, TX
 from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 from ibexporter.report import archive
@@ -42,7 +43,10 @@ AMOUNTS = {
     "rdma_transmitted_packets_total": "transmitted_packets",
     "rdma_received_packets_total": "received_packets",
 }
-LANES = {"vl_transmitted_bytes_total": TX, "vl_received_bytes_total": RX}
+LANES = {
+    f"{kind}_{word}_bytes_total": d for kind in ("vl", "sl", "priority") for d, word in enumerate(DIRECTIONS)
+}
+WAITED, PAUSED = "transmit_wait_total", "pause_seconds_total"
 # A node is odd if it moves this many times less, or more, than the median of at least three.
 ODD_RATIO = 2
 
@@ -75,6 +79,8 @@ class _Node:
             self.findings.add(labels["finding"])
         elif name := labels.get("problem") or labels.get("counter"):
             self.faults[port, name, "problem" in labels] += value
+        elif measure in (WAITED, PAUSED):
+            self.facts[measure] += value
         elif measure == TCP_SENT:
             self.facts[measure] += value * (labels.get("peer") == "job")
         else:
@@ -138,7 +144,8 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
     for row in chain(first, second):
         labels, instance = row.metric, row["instance"]
         if labels["measure"] in LANES:
-            lanes[row["vl"]][LANES[labels["measure"]]] += int(row.value[1])
+            lane = row["vl"] or (f"SL {row['sl']}" if row["sl"] else f"priority {row['priority']}")
+            lanes[lane][LANES[labels["measure"]]] += int(row.value[1])
         else:
             (by_instance.get(instance) or by_instance.setdefault(instance, _Node(instance))).add(
                 labels, row.value[1]
@@ -179,6 +186,8 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
             lane: (lanes[lane][TX], lanes[lane][RX])
             for lane in sorted(lanes, key=lambda lane: (len(lane), lane))
         },
+        int(sum(node.facts[WAITED] for node in tallies)),
+        round(sum(node.facts[PAUSED] for node in tallies), 1),
         _odd_node(nodes),
         _faults(tallies),
         neighbours.result(),
@@ -228,7 +237,7 @@ def _faults(nodes: Iterable[_Node]) -> list[Fault]:
         for node in nodes
         for (port, name, is_problem), amount in node.faults.items()
     ]
-    return sorted(faults, key=lambda fault: (fault.name == "congestion", -fault.seconds, -fault.count))
+    return sorted(faults, key=lambda fault: (fault.name in NOTICES, -fault.seconds, -fault.count))
 
 
 def _neighbours(client: Client, job: Identity, nodes: Mapping[str, _Node], end: float) -> list[Neighbour]:

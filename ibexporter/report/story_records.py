@@ -84,6 +84,8 @@ class Story(Record, frozen=True):
     stated_nodes: int
     rails: dict[str, Use]
     lanes: dict[str, Pair]
+    transmit_wait: int  # its share, on all its ports
+    pause_seconds: float
     odd_node: str
     faults: list[Fault]
     neighbours: list[Neighbour]

@@ -121,9 +121,16 @@ def about(story: Story) -> list[tuple[str, str]]:
         ),
         ("Nodes", "; ".join(f"{v} on {few(by_verdict[v])}" for v in GRAVITY if v in by_verdict)),
         ("Odd node", _odd(story)),
+        ("Held up", _delays(story)),
         *(("Note", note) for note in (*_gaps(story), *story.notes)),
     ]
     return [(label, fact) for label, fact in facts if fact]
+
+
+def _delays(story: Story) -> str:
+    waited = story.transmit_wait and f"{_count(story.transmit_wait)} ticks of transmit wait"
+    paused = story.pause_seconds and f"{story.pause_seconds:,} s paused"
+    return " and ".join(delay for delay in (waited, paused) if delay)
 
 
 def _odd(story: Story) -> str:
@@ -183,10 +190,11 @@ def listings(story: Story, most_rows: int) -> Iterator[Listing]:
     yield from listing(
         "By node", ("Node", "Verdict", ">Sent", ">Received", ">Mean", ">Peak", ">TCP sent"), rows
     )
-    lanes = [[f"VL {lane}", *map(size, amounts)] for lane, amounts in story.lanes.items()]
-    yield from listing(
-        "RDMA by lane, where a port was the job's alone", ("Lane", ">Sent", ">Received"), lanes
-    )
+    lanes = [
+        [f"VL {lane}" if lane.isdecimal() else lane, *map(size, amounts)]
+        for lane, amounts in story.lanes.items()
+    ]
+    yield from listing("RDMA by lane, where that is known", ("Lane", ">Sent", ">Received"), lanes)
     yield from listing(
         "Faults and congestion on its links",
         ("Node", "Port", "What", ">How much"),

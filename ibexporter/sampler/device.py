@@ -1,19 +1,25 @@
 """Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
 
+import contextlib
+import os
 from collections.abc import Mapping
 from functools import partial
 
-from ibexporter.kernel import counter_files, identity, procfs
+from msgspec.structs import replace
+
+from ibexporter.kernel import counter_files, identity, procfs, switchdev
 from ibexporter.kernel.drivers import UNKNOWN
-from ibexporter.kernel.files import list_directory
+from ibexporter.kernel.files import list_directory, list_numbers
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Usage, Watch
-from ibexporter.sampler.polling import CounterFiles
-from ibexporter.sampler.port import Location, Options, PortSampler
+from ibexporter.sampler import planes
+from ibexporter.sampler.polling import CounterFiles, take_errors
+from ibexporter.sampler.port import Options, PortSampler
+from ibexporter.sampler.port_files import Location
 from ibexporter.sampler.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
@@ -27,6 +33,7 @@ class Request(Record, frozen=True):
     watches: Mapping[str, Watch] = {}
     queue_pairs_per_second: float = 0
     refresh_tables: bool = False
+    sweep: bool = False
 
 
 class DeviceSampler:
@@ -42,6 +49,8 @@ class DeviceSampler:
         self._driver = UNKNOWN
         self._device = Device(name)
         self._ports: list[PortSampler] = []
+        self._uplinks: tuple[list[int], dict[int, str]] = ([], {})  # of all these ports
+        self._ports_repeat: bool | None = False
         self._files = CounterFiles({}, live=False)
         self._counters: Mapping[Counter, int] = {}
         self._netlink: RdmaNetlink | None = None
@@ -54,16 +63,23 @@ class DeviceSampler:
     def read(self, now: float, request: Request) -> DeviceReading:
         if self._descriptions.due(now):
             self._describe(now)
+        self._usage = self._policy.survey() if self._policy and request.count_users else None
+        failed_reads = 0
+        if self._files.files and self._sweeps.due(now):
+            if self._files.sweep(now, self._full_sweeps.due(now)):
+                self._counters = dict(self._files.values)
+            failed_reads += take_errors(self._files.files.values())
         for port in self._ports:
             if request.refresh_tables:
-                port.table_reads.expire()
-            port.read_counters(now, self._netlink)
-        if self._files.files and self._sweeps.due(now) and self._files.sweep(now, self._full_sweeps.due(now)):
-            self._counters = dict(self._files.values)
-        self._usage = self._policy.survey() if self._policy and request.count_users else None
+                port.lanes.table_reads.expire()
+            if request.sweep:
+                port.sweeps.usual.expire()
+            failed_reads += port.read_counters(now, self._netlink)
 
         # Bytes, packets and sequence numbers are compared, so they are read together and last.
         reading = self.read_traffic(now)
+        if failed_reads:
+            reading = replace(reading, failed_reads=failed_reads)
         if not self._policy:
             return reading
         return self._policy.complete(
@@ -79,7 +95,13 @@ class DeviceSampler:
         for port in self._ports:
             port.traffic.read_bytes(now)
         duration = self._options.clock() - began
+        if self._ports_repeat is None:
+            self._ports_repeat = planes.repeat_bytes(self._ports, now)
+            for port in self._ports[1:] if self._ports_repeat else ():
+                port.leave_counting_to_another()
         ports = tuple(port.reading() for port in self._ports)
+        if self._ports_repeat:
+            ports = planes.as_one_link(ports)
         return DeviceReading(began, self._device, ports, self._counters, self._usage, duration)
 
     def _describe(self, now: float) -> None:
@@ -94,27 +116,56 @@ class DeviceSampler:
             except OSError:
                 self._netlink = None
         is_view = (self._netlink and self._netlink.has_parent) or identity.is_plane_view(self._path)
-        numbers = [] if is_view else identity.own_ports(self._path, self._driver)
+        listed = [] if is_view else list_numbers(f"{self._path}/ports")
+        is_switchdev = switchdev.is_on(self._path, self._driver, listed)
+        numbers = self._find_uplinks(listed) if is_switchdev else dict.fromkeys(listed, "")
         directories = [
             f"ports/{n}/{name}" for n in numbers for name in ("counters", "counters_ext", "hw_counters")
         ]
         layout = hash(
-            (self._driver.name, *numbers, *(tuple(list_directory(f"{self._path}/{d}")) for d in directories))
+            (
+                self._driver.name,
+                *numbers.items(),
+                *(tuple(list_directory(f"{self._path}/{d}")) for d in directories),
+            )
         )
         if layout != self._layout:
             self._layout = layout
             self._ports = [
                 PortSampler(
-                    Location(self._sysfs, self._path, number, self._driver), self._device, self._options
+                    Location(self._sysfs, self._path, number, self._driver, uplink),
+                    self._device,
+                    self._options,
                 )
-                for number in numbers
+                for number, uplink in numbers.items()
             ]
+            may_repeat = len(numbers) > 1 and (is_switchdev or self._driver.repeats_bytes)
+            self._ports_repeat = None if may_repeat else False
             if "hardware" in self._options.collectors:
                 self._files = CounterFiles(
                     counter_files.device_files(self._path, self._driver, lanes=False), self._sysfs.live
                 )
         for port in self._ports:
             port.describe(self._device)
+
+    def _find_uplinks(self, listed: list[int]) -> dict[int, str]:
+        """With their interfaces, if those are known. There can be hundreds of ports to ask, so this is kept."""
+        known = self._uplinks[1] if self._uplinks[0] == listed else {}
+        if known and all(
+            os.path.exists(f"{self._sysfs.path}/class/net/{name}") and name for name in known.values()
+        ):
+            return known
+        found: dict[int, str] = {}
+        with contextlib.suppress(OSError):
+            found = switchdev.named_uplinks(
+                self._sysfs.path, self._netlink.interfaces() if self._netlink else {}
+            )
+        if not found:
+            # A plane that fails looks like a port that never was one, so those that were seen are kept.
+            likely = {*switchdev.likely_uplinks(self._path, listed), *known}
+            found = dict.fromkeys(sorted(likely - {listed[0]}) or likely, "")
+        self._uplinks = listed, found
+        return found
 
 
 def _process_of(procfs_path: str, thread: int) -> int:

@@ -62,7 +62,8 @@ class DeviceSet:
                 device.sampler.describe_again()
         refresh_tables = wants.tables and self._table_reads.due(now)
         for name, device in self._devices.items():
-            request = Request(has_jobs or name in wants.watches, wants.watches, self._budget, refresh_tables)
+            count_users = has_jobs or name in wants.watches
+            request = Request(count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps)
             workers.start(device.source, partial(device.sampler.read, now, request), now)
 
     def start_traffic(self, workers: Workers, now: float) -> None:
@@ -74,6 +75,7 @@ class DeviceSet:
         for device in self._devices.values():
             if reading := device.source.take():
                 readings.append(reading)
+                device.source.errors += reading.failed_reads
                 counts = [port.bytes for port in reading.ports]
                 is_moving = device.bytes is not None and counts != device.bytes
                 # Without netlink, the only sign of a new user is that traffic starts.

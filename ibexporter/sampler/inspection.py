@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import asdict, replace
 
 from ibexporter import config
-from ibexporter.inspector.client import Inspector, InspectorUnreachable
+from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.kernel.cgroups import MOST_PROCESSES, CgroupTree, Members
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
@@ -75,7 +75,7 @@ class Inspection:
             fresh = self._inspector.read(
                 {pid: known[pid].version if pid in known else 0 for pid in members.pids}
             )
-        except InspectorUnreachable:
+        except HelperUnreachable:
             return replace(before, obstacle="inspector_unreachable")
         processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
-from ibexporter.inspector.client import Inspector
+from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
 from ibexporter.model.hardware import DeviceReading
@@ -35,6 +35,7 @@ class Setup:
     collectors: Collection[str]
     config: Config
     inspector_socket: str = ""
+    umad_socket: str = ""
     clock: Callable[[], float] = time.monotonic
 
 
@@ -46,6 +47,7 @@ class NodeSampler:
             sampling.counters_seconds,
             max(sampling.quiet_counters_seconds, sampling.counters_seconds),
             setup.clock,
+            UmadHelper(setup.sysfs.path, setup.umad_socket),
         )
         tree = CgroupTree(setup.sysfs)
         inspector = Inspector(setup.procfs.path, setup.inspector_socket)

@@ -19,11 +19,11 @@ RETRY_DELAYS = (0, 10, 60, 600, 3600)
 class PolledFile(Attribute):
     """Read rarely once it fails."""
 
-    __slots__ = ("_data", "_failures", "_retry_at", "_value")
+    __slots__ = ("_data", "_failures", "_retry_at", "_value", "errors")
 
     def __init__(self, path: str, live: bool) -> None:
         super().__init__(path, live)
-        self._failures = self._value = 0
+        self._failures = self._value = self.errors = 0
         self._data: bytes | None = None
         self._retry_at = 0.0
 
@@ -44,6 +44,7 @@ class PolledFile(Attribute):
         except (OSError, ValueError):
             value = -1
         if not 0 <= value < 2**64:
+            self.errors += 1
             self._fail(now)
             return None
         self._data, self._value, self._failures = data, value, 0
@@ -64,6 +65,15 @@ class PolledFile(Attribute):
         self.close()
         self._retry_at = now + RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS) - 1)]
         self._failures += 1
+
+
+def take_errors(files: Iterable[PolledFile]) -> int:
+    """Failed reads of counters, since this was last called."""
+    total = 0
+    for file in files:
+        if file.errors:
+            total, file.errors = total + file.errors, 0
+    return total
 
 
 @dataclass(eq=False)
@@ -120,6 +130,10 @@ class TrafficCounter:
         if self._last < 0:  # reset, after a switch
             self._last, self._offset = value, 0
         return self._last
+
+    @property
+    def source(self) -> str:
+        return self._route.counter.name if self._route else ""
 
     @property
     def stuck(self) -> str:

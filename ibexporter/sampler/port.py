@@ -1,25 +1,20 @@
 """Samples one port, each part at its own pace."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
 
-from ibexporter.kernel import counter_files, identity
-from ibexporter.kernel.drivers import Driver
-from ibexporter.kernel.files import leading_number
-from ibexporter.kernel.lanes import Lanes
-from ibexporter.kernel.mounts import Root
+from msgspec.structs import replace
+
+from ibexporter.inspector.client import UmadHelper
+from ibexporter.kernel import identity
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
-from ibexporter.model import counters
-from ibexporter.model.counters import Counter, Quantity
-from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, PortReading
+from ibexporter.model.counters import TRANSMIT_WAIT, WIDE_TRANSMIT_WAIT, Counter
+from ibexporter.model.hardware import Device, PortId, PortInfo, PortReading
 from ibexporter.model.records import MaybePair
-from ibexporter.sampler.polling import CounterFiles, PolledFile, TrafficCounter
+from ibexporter.sampler.lanes import Lanes
+from ibexporter.sampler.polling import CounterFiles, take_errors
+from ibexporter.sampler.port_files import EventCounters, LinkFiles, Location, TrafficFiles
 from ibexporter.sampler.timer import Timer
-
-# Moving bytes prove that a link is up. While they stand still, its state is read this often.
-IDLE_STATE_INTERVAL = 5
-TABLES_INTERVAL = 600
 
 
 @dataclass(frozen=True)
@@ -28,133 +23,7 @@ class Options:
     counter_interval: float
     quiet_interval: float
     clock: Callable[[], float]
-
-
-@dataclass(frozen=True)
-class Location:
-    """Where a port's files are, and whose they are."""
-
-    sysfs: Root
-    device_path: str
-    number: int
-    driver: Driver
-
-    @property
-    def path(self) -> str:
-        return f"{self.device_path}/ports/{self.number}"
-
-
-class LinkFiles:
-    def __init__(self, at: Location) -> None:
-        self.files = [
-            PolledFile(f"{at.path}/{name}", at.sysfs.live) for name in ("state", "phys_state", "rate")
-        ]
-        self.checks = Timer(IDLE_STATE_INTERVAL)
-        self.link = Link()
-
-    def state_changed(self, now: float) -> bool:
-        state = leading_number(self.files[0].text(now))
-        if state == self.link.state:
-            return False
-        self.link = Link(state)
-        return True
-
-    def read_details(self, now: float) -> None:
-        self.link = identity.parse_link(str(self.link.state), *(file.text(now) for file in self.files[1:]))
-
-
-class TrafficFiles:
-    """Bytes, packets, and IPoIB's part of them."""
-
-    def __init__(self, at: Location) -> None:
-        self._at = at
-        routes = counter_files.traffic_routes(at.path, at.driver)
-        self._others = {quantity: TrafficCounter(ways, at.sysfs.live) for quantity, ways in routes.items()}
-        self._byte_counters = [self._others.pop(quantity, None) for quantity in counters.BYTES]
-        self._ipoib_files: dict[str, list[PolledFile]] = {}
-        self.bytes: MaybePair = (None, None)
-        self.ipoib: Ipoib | None = None
-        self.saturated: tuple[str, ...] = ()
-        self.moved = False
-
-    @property
-    def files(self) -> Iterator[PolledFile]:
-        for counter in filter(None, (*self._byte_counters, *self._others.values())):
-            yield from (file for route in counter.routes for file in route.files)
-
-    def follow_ipoib(self, netdevs: Sequence[str]) -> None:
-        at = self._at
-        self._ipoib_files = {
-            netdev: self._ipoib_files.get(netdev)
-            or [PolledFile(path, at.sysfs.live) for path in counter_files.ipoib_files(at.device_path, netdev)]
-            for netdev in netdevs
-        }
-
-    def read_bytes(self, now: float) -> None:
-        latest = _read_pair(self._byte_counters, now)
-        self.moved = latest != self.bytes
-        if None in latest or None in self.bytes:
-            self._note_saturation()
-        if self.moved:
-            self.bytes = latest
-            self.ipoib = self._read_ipoib(now)
-
-    def read_packets(self, now: float) -> MaybePair:
-        return _read_pair([self._others.get(quantity) for quantity in counters.PACKETS], now)
-
-    def read_others(self, now: float, full: bool, earlier: Mapping[Counter, int]) -> dict[Counter, int]:
-        rare: tuple[Quantity, ...] = () if full else counters.MULTICAST
-        values = {
-            source.counter: earlier.get(source.counter) if quantity in rare else source.read(now)
-            for quantity, source in self._others.items()
-        }
-        self._note_saturation()
-        return {counter: value for counter, value in values.items() if value is not None}
-
-    def _read_ipoib(self, now: float) -> Ipoib | None:
-        rows = [[file.count(now) or 0 for file in files] for files in self._ipoib_files.values()]
-        return Ipoib(*map(sum, zip(*rows, strict=True))) if rows else None
-
-    def _note_saturation(self) -> None:
-        sources = (*self._byte_counters, *self._others.values())
-        self.saturated = tuple(name for source in sources if source and (name := source.stuck))
-
-
-def _read_pair(sources: Sequence[TrafficCounter | None], now: float) -> MaybePair:
-    sent, received = sources
-    return sent.read(now) if sent else None, received.read(now) if received else None
-
-
-class EventCounters:
-    """Errors and events: the standard files, and the driver's own."""
-
-    def __init__(self, at: Location, device: Device, with_hardware: bool) -> None:
-        hardware = counter_files.hardware_files(at.path, at.driver) if with_hardware else {}
-        lanes = counter_files.device_files(at.device_path, at.driver, lanes=True) if hardware else {}
-        standard = counter_files.standard_files(at.device_path, at.path, device)
-        self._number = at.number
-        # Netlink can stand in for the second set, but not for the first.
-        self.standard = CounterFiles(standard | lanes, at.sysfs.live)
-        self._hardware = CounterFiles(hardware, at.sysfs.live)
-        self._hardware_counter = cache(at.driver.hardware_counter)
-        self._netlink_works = bool(hardware)
-        self.has_lanes = any(counter.quantity.label == "vl" for counter in hardware)
-
-    def sweep(self, now: float, full: bool, netlink: RdmaNetlink | None) -> dict[Counter, int]:
-        self.standard.sweep(now, full)
-        if not (hardware := self._ask(netlink)):
-            self._hardware.sweep(now, full)
-        return self.standard.values | (hardware or self._hardware.values)
-
-    def _ask(self, netlink: RdmaNetlink | None) -> dict[Counter, int]:
-        if not netlink or not self._netlink_works:
-            return {}
-        try:
-            statistics = netlink.statistics(self._number)
-        except OSError:
-            self._netlink_works = False
-            return {}
-        return {self._hardware_counter(name): value for name, value in statistics.items()}
+    umad: UmadHelper
 
 
 class SweepTimers:
@@ -168,6 +37,26 @@ class SweepTimers:
         return self.full.due(now) or self.done == 2
 
 
+class TransmitWait:
+    """Once the port has given its 64-bit counter, that replaces the 32-bit one for good."""
+
+    def __init__(self) -> None:
+        self._narrow: int | None = None
+        self._offset: int | None = None
+
+    def choose(self, values: dict[Counter, int]) -> None:
+        if (wide := values.get(WIDE_TRANSMIT_WAIT)) is not None:
+            if self._offset is None:  # a jump would look like congestion
+                self._offset = 0 if self._narrow is None else self._narrow - wide
+            if wide + self._offset < 0:  # reset
+                self._offset = 0
+            values[WIDE_TRANSMIT_WAIT] = wide + self._offset
+        if self._offset is None:
+            self._narrow = values.get(TRANSMIT_WAIT)
+        else:
+            values.pop(TRANSMIT_WAIT, None)
+
+
 class PortSampler:
     def __init__(self, at: Location, device: Device, options: Options) -> None:
         self._at = at
@@ -176,9 +65,9 @@ class PortSampler:
         self._link = LinkFiles(at)
         self.traffic = TrafficFiles(at)
         self._events = EventCounters(at, device, "hardware" in options.collectors)
-        self._lanes = Lanes(at.sysfs, at.path, at.number, options.collectors)
-        self._sweeps = SweepTimers(options)
-        self.table_reads = Timer(TABLES_INTERVAL)
+        self.lanes = Lanes(at.sysfs, at.path, at.number, options.collectors, options.umad)
+        self._wait = TransmitWait()
+        self.sweeps = SweepTimers(options)
         self._bytes_at_sweep: MaybePair = (None, None)
         # Counters that only traffic can move, which an idle port is spared.
         self._with_traffic: dict[Counter, int] = {}
@@ -187,20 +76,30 @@ class PortSampler:
     def describe(self, device: Device) -> None:
         at = self._at
         self._device = device
-        self._info = identity.describe_port(at.sysfs.path, at.device_path, at.number, at.driver)
-        self._lanes.connect(device, self._info, self._link.link.active)
+        info = identity.describe_port(at.sysfs.path, at.device_path, at.number, at.driver, at.uplink)
+        self._info = replace(info, is_counted_elsewhere=self._info.is_counted_elsewhere)
+        self._complete_info()
+        self.lanes.connect(device, self._info, self._link.link.active)
         self.traffic.follow_ipoib(self._info.netdevs if self._info.is_infiniband else ())
 
-    def read_counters(self, now: float, netlink: RdmaNetlink | None) -> None:
-        """Whatever is due of the link's state and the slower counters."""
-        sweep = self._sweeps.usual.due(now)
+    def leave_counting_to_another(self) -> None:
+        self._info = replace(self._info, is_counted_elsewhere=True)
+        self.traffic.stop_counting()
+        self._events.standard = CounterFiles({}, live=False)
+        self._counters = {}
+
+    def read_counters(self, now: float, netlink: RdmaNetlink | None) -> int:
+        """Whatever is due of the link's state and the slower counters. Returns how many reads have failed."""
+        sweep = self.sweeps.usual.due(now)
         # A link that carries traffic again has come up, and should not wait for the next sweep.
         suspect = not self.traffic.moved or not self._link.link.active
         if (sweep or (suspect and self._link.checks.due(now))) and self._link.state_changed(now):
             self._start_afresh()
             sweep = True
-        if sweep:
-            self._sweep(now, self._sweeps.is_full(now), netlink)
+        if not sweep:
+            return 0
+        self._sweep(now, self.sweeps.is_full(now), netlink)
+        return take_errors((*self._events.files, *self.traffic.files))
 
     def reading(self) -> PortReading:
         traffic = self.traffic
@@ -211,31 +110,39 @@ class PortSampler:
             traffic.bytes,
             self._counters,
             traffic.saturated,
-            self._lanes.tables,
-            "available" if self._events.has_lanes else self._lanes.status,
+            self.lanes.tables,
+            "available" if self._events.has_lanes else self.lanes.status,
             traffic.ipoib,
         )
 
     def _start_afresh(self) -> None:
-        if self._sweeps.done:
+        if self.sweeps.done:
             # Files that fail while a link is down work again once it is up.
             for file in (*self._link.files, *self._events.standard.files.values(), *self.traffic.files):
                 file.retry()
         self.describe(self._device)
-        self._sweeps.full.expire()
-        self.table_reads.expire()
+        self.sweeps.full.expire()
+        self.lanes.table_reads.expire()
 
     def _sweep(self, now: float, full: bool, netlink: RdmaNetlink | None) -> None:
         traffic = self.traffic
         if full:
-            self._link.read_details(now)
-        if self._info.is_infiniband and self._link.link.active and self.table_reads.due(now):
-            self._lanes.read_tables()
-        if full or traffic.bytes != self._bytes_at_sweep or None in traffic.bytes:
-            self._with_traffic = traffic.read_others(now, full, self._with_traffic) | self._lanes.read(
-                self._info
-            )
+            self._link.read_details(now, self._info)
+        if self._info.is_infiniband and self._link.link.active:
+            self.lanes.read_own_tables(now)
+        events = self._events.sweep(now, full, netlink)
+        # Lanes are compared with the bytes, which are read next.
+        if full or traffic.moved or traffic.bytes != self._bytes_at_sweep or None in traffic.bytes:
+            self._with_traffic = traffic.read_others(now, full, self._with_traffic) | self.lanes.read()
+            self._complete_info()
+        else:
+            traffic.read_ipoib(now)  # if that moves while the port stands still, the port does not count it
         self._bytes_at_sweep = traffic.bytes
-        values = self._with_traffic | self._events.sweep(now, full, netlink)
+        values = self._with_traffic | events
+        self._wait.choose(values)
         if values != self._counters:
             self._counters = values
+
+    def _complete_info(self) -> None:
+        mtu = self.lanes.tables.mtu or self._info.mtu
+        self._info = replace(self._info, mtu=mtu, refresh_seconds=self.traffic.refresh_seconds)

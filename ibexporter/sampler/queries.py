@@ -136,7 +136,7 @@ class QueryPolicy:
             self._list()
         if watch.wants_states and not self._is_listed and rate and budget.credit >= 0:
             self._list()
-        counts = [port.bytes for port in reading.ports]
+        counts = [port.bytes for port in reading.ports if not port.info.is_counted_elsewhere]
         # A port that counts no bytes may have moved some at any time.
         moved: object = now if any(None in count for count in counts) else counts
         period = budget.period(self._round_size(now))
@@ -217,10 +217,11 @@ class QueryPolicy:
         for pairs, _ in batches:
             self._watched.note(now, filter(watch.owner_of, pairs))
         ports = []
+        counts_for_all = reading.ports[-1].info.is_counted_elsewhere if reading.ports else False
         for index, port in enumerate(reading.ports):
             own = [
                 Batch(
-                    [pair for pair in pairs if pair.port == int(port.id.number)],
+                    [pair for pair in pairs if counts_for_all or pair.port == int(port.id.number)],
                     _lead(before[index], after[index]),
                 )
                 for pairs, after in batches

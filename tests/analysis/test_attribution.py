@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from ibexporter.demo.flows import Kind
 from ibexporter.demo.simulation import UCX
-from ibexporter.kernel import mad
 from ibexporter.model.workload import Runtime
 from ibexporter.report import job_report
 from ibexporter.report.answers import report_on
@@ -148,7 +147,7 @@ def test_two_ucx_jobs_get_a_range_and_the_report_says_how_to_get_more(capsys):
     assert (node.given("A"), node.given("B"), node.queries) == (0, 0, 0)
     assert node.possible("B") == node.unattributed("shared") == pytest.approx(node.carried)
     assert "possibly also" in (text := printed(node, "A", capsys))
-    assert "A virtual function for each job, or UCX_IB_MLX5_DEVX_OBJECTS=" in text
+    assert "A service level or a virtual function for each job, or UCX_IB_MLX5_DEVX_OBJECTS=" in text
     assert '"possible": [{"port": "hca0/1"' in printed(node, "A", capsys, as_json=True)
 
 
@@ -258,17 +257,6 @@ def test_byte_files_that_failed_while_the_link_was_down_are_read_when_it_is_up(t
     port.set(state="4: ACTIVE")
     port.move(4000)
     assert node.tick(times=6).value(JOB_BYTES) == 4000
-
-
-@pytest.mark.parametrize(("sharers", "lanes"), [("", {"2": (4 * 10**6, 0)}), ("B", {})])
-def test_a_job_gets_the_lanes_of_a_port_that_is_its_own(sharers, lanes):
-    node, lane = Node(), mad.ATTRIBUTES[0].counters[2]
-    for job in ("A", *sharers):
-        node.flow(job, GB)
-    for value in (0, 10**6):
-        node.slow_counters = lambda adapter, value=value: {lane: value}
-        node.run(15)
-    assert {row.lane: row.bytes for row in node.view("A").lanes} == lanes
 
 
 def test_from_files_alone_bytes_are_exclusive_shared_or_nobodys(tree, node):

@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from ibexporter.analysis.link.health import TRANSMIT_WAIT
 from ibexporter.demo.adapter import RETRIES
 from ibexporter.demo.flows import Kind
 from ibexporter.demo.simulation import PYTORCH, VERBS
+from ibexporter.model.counters import TRANSMIT_WAIT
 from ibexporter.model.hardware import DOWN, Gid, GpuDirect, Pcie
 from ibexporter.model.workload import Hints, Runtime
 from tests.support.simulation import GB, KERNEL, MB, Node

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.kernel import drivers
-from ibexporter.sampler.port import TrafficFiles
+from ibexporter.sampler.port_files import TrafficFiles
 from tests.support.tree import MLX5_HARDWARE, write
 
 MLX5 = drivers.identify("mlx5_core", (), "")

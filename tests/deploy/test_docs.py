@@ -39,7 +39,11 @@ def test_every_metric_that_is_named_exists():
         for path in files
         for name in re.findall(r"(?<![\w:/-])ib(?:exporter)?_[a-z0-9_]+(?![\w:*(])", path.read_text())
     }
-    not_metrics = {name for name in named if name.endswith("_bw")} | {"ib_uverbs", "ibexporter_package"}
+    not_metrics = {name for name in named if name.endswith("_bw")} | {
+        "ib_uverbs",
+        "ib_umad",
+        "ibexporter_package",
+    }
     assert named - not_metrics <= {family.name for family in families.ALL}
 
 

@@ -1,49 +1,86 @@
 """Lanes by management datagram and by ethtool."""
 
-import json
-import os
-import re
+import errno
+import shutil
 import struct
-import subprocess
-import sys
-from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis.link.deltas import SlowCounters
-from ibexporter.kernel import ethtool, mad, umad
-from tests.support.waiting import wait_for
+from ibexporter.inspector import datagrams
+from ibexporter.inspector.client import UmadHelper
+from ibexporter.kernel import mad, umad
+from tests.support.tree import write
 
 MELLANOX, PERFORMANCE, SUBNET = umad.MELLANOX, umad.PERFORMANCE, umad.DIRECTED_SUBNET
 
 
 class Firmware:
-    def __init__(self, attributes, mask=0x5A00, otherwise=None):
-        self.attributes = {(PERFORMANCE, 1): struct.pack(">HH", 0x0101, mask), **attributes}
-        self.otherwise = otherwise
-        self.asked = []
+    """Refuses what it does not have, and is silent on the classes that a key protects."""
+
+    def __init__(self, attributes=(), mask=0x5A00, second_mask=0, otherwise=b"", keyed=()):
+        info = struct.pack(">HHI", 0x0101, mask, second_mask << 5)
+        self.attributes = {(PERFORMANCE, 1): info, (SUBNET, mad.PORT_INFO): bytes(64), **dict(attributes)}
+        self.otherwise, self.keyed = otherwise, keyed
+        self.traps, self.lids = 0, set()
 
     def get(self, mad_class, attribute, modifier, lid, pkey_index):
-        self.asked.append((mad_class, attribute))
+        self.lids.add(lid)
+        if mad_class in self.keyed:
+            self.traps += 1
+            return None
         data = self.attributes.get((mad_class, attribute), self.otherwise)
         return data and data.ljust(192, b"\0")
 
-
-def exported(raw):
-    slow = SlowCounters()
-    slow.update(raw)
-    return {(c.quantity.metric, c.index): value for c, value in slow.values.items() if value}, slow.saturated
+    def close(self):
+        pass
 
 
-def test_wide_attributes_win_and_are_read_at_their_own_offsets():
-    wide, narrow = struct.pack(">16Q", 0, 2**40, *[0] * 14), struct.pack(">16I", *[1] * 16)
-    firmware = Firmware({
-        (MELLANOX, 0x74): bytes(4) + wide, (MELLANOX, 0x61): bytes(4) + narrow, (MELLANOX, 0x75): bytes(4) + wide,
-        (MELLANOX, 0x77): bytes(4) + wide, (PERFORMANCE, 0x39): bytes(8) + wide, (PERFORMANCE, 0x37): bytes(4) + narrow,
-    })  # fmt: skip
-    assert exported(mad.LaneReader(firmware.get, "mlx5").read(1, ()))[0] == {
+def add_umad(tree, device, number=0):
+    write(tree.sys / f"class/infiniband_mad/umad{number}", {"ibdev": device, "port": 1})
+
+
+@pytest.fixture
+def adapter(tree, node, monkeypatch):
+    """Gives every InfiniBand port this firmware, behind a helper that runs in this process."""
+    reader = datagrams.PortReader(tree.sys)
+    monkeypatch.setattr(datagrams, "time", SimpleNamespace(monotonic=lambda: node.now))
+    monkeypatch.setattr(UmadHelper, "read", lambda _, request: reader.read(request))
+    node.umad_socket = "in this process"
+
+    def plug_in(firmware, name="mlx5_0", module="mlx5_core", **options):
+        monkeypatch.setattr(umad, "Umad", lambda device, port: firmware)
+        add_umad(tree, name, name[-1])
+        return tree.device(name, module, **options)
+
+    return plug_in
+
+
+def lanes(metrics):
+    found = (
+        s for s in metrics.samples if s.name.startswith(("ib_vl_", "ib_sl_", "ib_priority_")) and s.value
+    )
+    return {(s.name, s.labels.get("vl") or s.labels.get("sl")): s.value for s in found}
+
+
+def status(metrics, feature="lanes"):
+    (found,) = metrics.labels("ib_port_feature", "status", feature=feature)
+    return found
+
+
+WIDE = bytes(4) + struct.pack(">16Q", 0, 2**40, *[0] * 14)
+
+
+def test_wide_attributes_win_and_are_read_at_their_own_offsets(node, adapter):
+    narrow = bytes(4) + struct.pack(">16I", *[1] * 16)
+    adapter(Firmware({
+        (MELLANOX, 0x74): WIDE, (MELLANOX, 0x61): narrow, (MELLANOX, 0x75): WIDE, (MELLANOX, 0x77): WIDE,
+        (PERFORMANCE, 0x1C): narrow, (PERFORMANCE, 0x39): bytes(4) + WIDE, (PERFORMANCE, 0x37): narrow,
+    }))  # fmt: skip
+    assert lanes(node.tick()) == {
         ("ib_vl_transmitted_bytes_total", "1"): 4 * 2**40,
         ("ib_vl_received_packets_total", "1"): 2**40,
         ("ib_vl_transmit_wait_total", "1"): 2**40,
@@ -51,24 +88,145 @@ def test_wide_attributes_win_and_are_read_at_their_own_offsets():
     }
 
 
-def test_a_narrow_attribute_at_its_ceiling_is_flagged_and_left_out():
-    firmware = Firmware({(PERFORMANCE, 0x36): bytes(4) + struct.pack(">II", 2**32 - 1, 10)})
-    values, saturated = exported(mad.LaneReader(firmware.get, "mlx4").read(1, ()))
-    assert (values, saturated) == ({("ib_sl_transmitted_bytes_total", "1"): 40}, ("PortXmitDataSL0",))
+def test_a_narrow_attribute_at_its_ceiling_is_flagged_and_left_out(node, adapter):
+    adapter(Firmware({(PERFORMANCE, 0x36): bytes(4) + struct.pack(">II", 2**32 - 1, 10)}))
+    metrics = node.tick()
+    assert lanes(metrics) == {("ib_sl_transmitted_bytes_total", "1"): 40}
+    assert metrics.labels("ib_port_saturated", "counter") == {"PortXmitDataSL0"}
 
 
-def test_mlx5s_false_success_is_discarded():
-    port_counters = bytes(24) + struct.pack(">4I", 11, 22, 33, 44)
-    reader = mad.LaneReader(Firmware({}, mask=0x0200, otherwise=port_counters).get, "mlx5")
-    assert (reader.read(1, ()), reader.status) == ({}, "unsupported")
+def test_mlx5s_false_success_is_discarded(node, adapter):
+    adapter(Firmware(mask=0x0200, second_mask=2, otherwise=bytes(24) + struct.pack(">4I", 11, 22, 33, 44)))
+    metrics = node.tick()
+    assert (lanes(metrics).keys() - {("ib_sl_vl_info", "0")}, status(metrics)) == (set(), "unsupported")
 
 
-def test_a_refused_subnet_request_is_never_repeated():
-    firmware = Firmware({})
-    reader = mad.LaneReader(firmware.get, "mlx5")
-    reader.read_tables()
-    reader.read_tables()
-    assert firmware.asked == [(SUBNET, mad.PORT_INFO)]
+@pytest.mark.parametrize(
+    ("keyed", "expected"),
+    [
+        ([SUBNET], "available"),
+        ([SUBNET, MELLANOX], "available"),
+        ([SUBNET, MELLANOX, PERFORMANCE], "unanswered"),
+    ],
+)
+def test_a_fabric_with_keys_gets_one_trap_from_a_node_with_four_ports(node, adapter, keyed, expected):
+    firmware = Firmware({(PERFORMANCE, 0x38): bytes(4) + WIDE}, keyed=keyed)
+    ports = [adapter(firmware, f"mlx5_{n}") for n in range(4)]
+    for state in ("4: ACTIVE", "1: DOWN", "4: ACTIVE"):
+        ports[0].set(state=state)
+        metrics = node.tick(60, times=30)
+    assert (firmware.traps, status(metrics)) == (1, expected)
+
+
+def test_a_port_that_falls_silent_is_asked_ever_more_seldom_and_comes_back(node, adapter):
+    adapter(firmware := Firmware({(MELLANOX, 0x74): WIDE, (MELLANOX, 0x73): WIDE}))
+    assert status(node.tick()) == "available"
+    firmware.keyed = [PERFORMANCE, MELLANOX, SUBNET]
+    assert (status(node.tick(60, times=60)), firmware.traps) == ("unanswered", 4)
+    firmware.keyed = []
+    assert status(node.tick(60, times=60)) == "available"
+
+
+def test_a_module_that_is_missing_is_told_from_a_permission_and_may_load_late(
+    tree, node, adapter, monkeypatch
+):
+    adapter(firmware := Firmware({(MELLANOX, 0x74): WIDE, (SUBNET, mad.PORT_INFO): port_info(mtu=4)}))
+    shutil.rmtree(tree.sys / "class/infiniband_mad")
+    assert status(node.tick()) == "no_umad_module"
+    add_umad(tree, "mlx5_0")
+    monkeypatch.setattr(
+        umad, "Umad", Mock(side_effect=OSError(errno.EIO, "as libibumad reports a failed open"))
+    )
+    assert status(node.tick(61)) == "no_permission"
+    monkeypatch.setattr(umad, "Umad", lambda device, port: firmware)
+    metrics = node.tick(61)
+    assert (status(metrics), metrics.value("ib_port_mtu_bytes")) == ("available", 2048)
+    assert node.snapshot.ports[0].info.mtu == 2048
+
+
+def test_requests_go_to_the_ports_own_lid_even_once_that_has_changed(node, adapter):
+    port = adapter(firmware := Firmware({(MELLANOX, 0x74): WIDE}))
+    node.tick()
+    port.set(lid="0x22")
+    firmware.lids.clear()
+    node.tick(61)
+    assert firmware.lids == {0x22}
+
+
+def test_a_helper_that_is_not_there_loses_only_the_lanes(tree, node):
+    tree.device().move(4000)
+    add_umad(tree, "mlx5_0")
+    node.umad_socket = str(tree.root / "absent")
+    metrics = node.tick()
+    assert (status(metrics), metrics.value("ib_port_data_received_bytes_total")) == (
+        "helper_unreachable",
+        4000,
+    )
+
+
+def port_info(widths=3, speeds=7, extended=0, masks=(0x4000, 0), xdr=0, mtu=5):
+    info = bytearray(64)
+    info[20:24], info[60:62] = masks[0].to_bytes(4), masks[1].to_bytes(2)
+    info[30], info[32], info[36], info[56], info[62] = widths, speeds << 4, mtu << 4, xdr << 3, extended
+    return bytes(info)
+
+
+@pytest.mark.parametrize(
+    ("info", "gigabits"),
+    [
+        (port_info(), 40),
+        (port_info(widths=19, extended=7), 200),
+        (port_info(widths=17, extended=15), 200),
+        (port_info(extended=15, masks=(0, 0)), 40),
+        (port_info(extended=15, masks=(0xC000, 0x800), xdr=1), 800),
+        (bytes(64), 0),
+    ],
+)
+def test_supported_rates(info, gigabits):
+    assert mad.parse_port_info(info).supported_rate == gigabits * 125e6
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        (["200 Gb/sec (4X HDR)"], {"below_supported"}),
+        (["100 Gb/sec (1X NDR)"], {"below_capability"}),
+        (["400 Gb/sec (4X NDR)"], set()),
+        (["200 Gb/sec (2X NDR)"] * 2, set()),
+    ],
+)
+def test_a_link_that_has_been_slow_since_boot(node, adapter, rates, expected):
+    for number, rate in enumerate(rates):
+        adapter(Firmware({(SUBNET, mad.PORT_INFO): port_info(extended=15)}), f"mlx5_{number}", rate=rate)
+    assert node.tick().labels("ib_port_problem", "problem") == expected
+
+
+@pytest.mark.parametrize(
+    ("mad_class", "attribute", "offset"), [(PERFORMANCE, mad.EXTENDED_COUNTERS, 168), (MELLANOX, 0x77, 12)]
+)
+def test_a_wide_wait_counter_stands_in_for_one_that_is_stuck(node, adapter, mad_class, attribute, offset):
+    firmware = Firmware({(mad_class, attribute): bytes(192)}, second_mask=2 * (mad_class == PERFORMANCE))
+    port = adapter(firmware)
+    port.counters(port_xmit_wait=2**32 - 1)
+    node.tick()
+    port.move(40 * 10**9 * 15)
+    firmware.attributes[mad_class, attribute] = bytes(offset) + struct.pack(">Q", 2**35)
+    node.tick(14)
+    metrics = node.tick()
+    assert (metrics.labels("ib_port_problem", "problem"), status(metrics, "congestion")) == (
+        {"congestion"},
+        "available",
+    )
+    assert metrics.value("ib_port_transmit_wait_total") == (2**35 if mad_class == PERFORMANCE else 2**32 - 1)
+
+
+def test_a_wide_wait_counter_that_comes_late_makes_no_jump(tree, node, adapter):
+    wide = bytes(168) + struct.pack(">Q", 10**15)
+    adapter(Firmware({(PERFORMANCE, mad.EXTENDED_COUNTERS): wide}, second_mask=2)).counters(port_xmit_wait=77)
+    shutil.rmtree(tree.sys / "class/infiniband_mad")
+    node.tick()
+    add_umad(tree, "mlx5_0")
+    assert node.tick(61).value("ib_port_transmit_wait_total") == 77
 
 
 @pytest.mark.parametrize(
@@ -88,120 +246,5 @@ def test_only_gets_are_sent_and_only_their_clean_replies_taken(mad_class, attrib
     reply = request[:3] + b"\x81" + request[4:24] + noise[24:]
     assert request[3] == umad.GET
     assert noise.endswith(umad.reply_data(request, reply))
-    assert umad.reply_data(request, reply[:5] + b"\x0c" + reply[6:]) is None
-    assert umad.reply_data(request, request) is umad.reply_data(request, reply[:100]) is None
-
-
-FABRIC = """Switch 4 "switch"
-[1] "hca1"[1]
-
-Hca 1 "hca1"
-[1] "switch"[1]
-"""
-PARTITIONS = "Default=0x7fff : ALL=full ;\nfast=0x0002 : ALL=full ;\nslow=0x0003 : ALL=limited ;\n"
-READER = """
-import json, sys
-from ibexporter.kernel import mad, umad
-port, asked = umad.Umad("ibsim0", 1), []
-reader = mad.LaneReader(lambda *request: asked.append(request[1]) or port.get(*request), "mlx4")
-reader.read_tables()
-reader.read(int(sys.argv[1]), reader.pkeys)
-probed, asked[:] = list(asked), []
-values = {counter.name: value for counter, value in reader.read(int(sys.argv[1]), reader.pkeys).items()}
-print(json.dumps([values, reader.sl_to_vl, reader.pkeys, probed, asked]))
-"""
-
-
-@pytest.mark.needs("ibsim", "opensm", "perfquery", "smpquery")
-def test_results_equal_perfquery_and_smpquery_on_a_simulated_fabric(processes, tmp_path):
-    (tmp_path / "fabric").write_text(FABRIC)
-    (tmp_path / "partitions").write_text(PARTITIONS)
-    (tmp_path / "opensm.conf").write_text("qos TRUE\nqos_sl2vl 0,3,2,1,0,1,2,3,0,1,2,3,0,1,2,15\n")
-    environment = os.environ | {
-        "IBSIM_SOCKNAME": f"test{os.getpid()}",
-        "OSM_CACHE_DIR": str(tmp_path),
-        "OSM_TMP_DIR": str(tmp_path),
-    }
-    simulator = processes.start(
-        ["ibsim", "-s", tmp_path / "fabric"],
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-    )
-    wait_for(lambda: environment["IBSIM_SOCKNAME"] in Path("/proc/net/unix").read_text())
-    environment |= {
-        "SIM_HOST": "hca1",
-        "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/umad2sim/libumad2sim.so"))),
-    }
-
-    def ask(*command):
-        return subprocess.run(
-            command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=120
-        ).stdout
-
-    ask("opensm", "-o", "-F", "opensm.conf", "-P", "partitions", "-f", "opensm.log")
-    lid = re.search(r"^Lid:\.+(\d+)", ask("smpquery", "-D", "portinfo", "0"), re.MULTILINE)[1]
-    for lane, ticks in ((0, 7), (1, 1234), (3, 40000)):
-        simulator.stdin.write(
-            f'PerformanceSet "hca1"[1] PortVLXmitWaitCounters.PortVLXmitWaitCounters{lane}={ticks}\n'
-        )
-    simulator.stdin.flush()
-    perfquery = wait_for(lambda: "40000" in (text := ask("perfquery", "--vlxmitcounters", lid, "1")) and text)
-    values, sl_to_vl, pkeys, probed, asked_again = json.loads(ask(sys.executable, "-c", READER, lid))
-
-    waits = {name: int(value) for name, value in re.findall(r"(PortVLXmitWait\d+):\.+(\d+)", perfquery)}
-    assert values.items() <= waits.items()
-    assert {name: value for name, value in values.items() if value} == {
-        "PortVLXmitWait0": 7,
-        "PortVLXmitWait1": 1234,
-        "PortVLXmitWait3": 40000,
-    }
-    assert sl_to_vl == [
-        int(lane) for lane in re.findall(r"\| ?(\d+)", ask("smpquery", "sl2vl", lid).splitlines()[-1])
-    ]
-    assert sl_to_vl[:4] == [0, 3, 2, 1]
-    listed = [int(key, 16) for key in re.findall(r"0x\w{4}", ask("smpquery", "pkeys", lid))]
-    assert pkeys == listed[: len(pkeys)]
-    assert {key for key in pkeys if key} == {key for key in listed if key} == {0xFFFF, 0x8002, 0x0003}
-    assert probed.count(0x36) == 1
-    assert asked_again == [0x1C]
-
-
-@pytest.mark.parametrize(
-    ("name", "metric", "priority"),
-    [
-        ("rx_prio3_bytes", "received_bytes", "3"),
-        ("tx_prio_4_packets", "transmitted_packets", "4"),
-        ("tx_bytes_pri5", "transmitted_bytes", "5"),
-        ("rx_prio3_pause", "received_pause_frames", "3"),
-        ("rx_pause_prio_2", "received_pause_frames", "2"),
-        ("tx_pfc_ena_frames_pri1", "transmitted_pause_frames", "1"),
-        ("tx_priority_6_xoff.nic", "transmitted_pause_frames", "6"),
-        ("tx_prio3_pause_duration", "transmitted_pause_seconds", "3"),
-        ("pfc_pri7_rx_duration_us", "received_pause_seconds", "7"),
-        ("rx_prio0_discards", "received_discards", "0"),
-        ("rx_prio0_marked", "ecn_marked_packets", "0"),
-    ],
-)
-def test_each_drivers_priority_names(name, metric, priority):
-    counter = ethtool.priority_counter(name)
-    assert (counter.quantity.metric, counter.index) == (f"ib_priority_{metric}_total", priority)
-
-
-def test_a_bonds_members_are_summed_and_a_changed_list_is_followed(monkeypatch):
-    names = ["rx_bytes", "rx_prio3_pause_transition", "rx_prio3_bytes", "rx_prio3_pause_duration"]
-
-    def statistics(netdev):
-        return b"".join(name.encode().ljust(32, b"\0") for name in names), [1, 2, 30, 500_000]
-
-    monkeypatch.setattr(ethtool, "_read_raw", statistics)
-    reader = ethtool.PriorityReader(["eth0", "eth1"])
-    paused = "ib_priority_received_pause_seconds_total"
-    assert exported(reader.read())[0] == {("ib_priority_received_bytes_total", "3"): 60, (paused, "3"): 1.0}
-    names[3] = "rx_prio4_pause_duration"
-    assert (paused, "4") in exported(reader.read())[0]
-
-
-def test_an_interface_without_statistics_has_no_lanes():
-    reader = ethtool.PriorityReader(["lo"])
-    assert (reader.read(), reader.status) == ({}, "unsupported")
+    assert umad.reply_data(request, reply[:5] + b"\x0c" + reply[6:]) == b""
+    assert umad.reply_data(request, request) == umad.reply_data(request, reply[:100]) == b""

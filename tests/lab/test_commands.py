@@ -59,9 +59,10 @@ def test_the_packaged_units_are_hardened(lab, figure, unit, limit):
     assert lab.n2.run(f"systemctl show -P NRestarts {unit}") == "0\n"
 
 
-def test_a_user_cannot_reach_the_inspector(lab):
+@pytest.mark.parametrize("helper", ["inspector", "umad"])
+def test_a_user_cannot_reach_a_helper(lab, helper):
     result = lab.n2.attempt(
-        "python3 -c \"import socket; socket.socket(1).connect('/run/ibexporter-inspector.sock')\"", "user1"
+        f"python3 -c \"import socket; socket.socket(1).connect('/run/ibexporter-{helper}.sock')\"", "user1"
     )
     assert "Permission denied" in result.stderr
 

@@ -82,3 +82,45 @@ def test_an_adapter_that_goes_and_comes_under_load_is_followed_without_a_leak(la
     jobs.cancel_all()
     wait_for(lambda: (now := descriptors())[0] == before[0] and now[1] <= before[1], every=1)
     assert not node.scrape().find("ib_device_lost")
+
+
+ASK_HELPER = """setpriv --reuid ibexporter --regid ibexporter --clear-groups python3 -c '
+import json, socket
+connection = socket.socket(socket.AF_UNIX)
+connection.connect("/run/ibexporter-umad.sock")
+connection.sendall(json.dumps({"device": "rxe0", "port": 1, "with_tables": True}).encode())
+connection.shutdown(socket.SHUT_WR)
+print(connection.makefile().read())'
+"""
+
+
+def test_the_packaged_helper_opens_the_umad_device_and_the_daemon_cannot(lab, figure):
+    """Soft-RoCE has a real umad device but no lanes, so the test asks in the daemon's place."""
+    node = lab.n2
+
+    def status():
+        return json.loads(node.run(ASK_HELPER))["status"]
+
+    node.run("systemctl stop ibexporter-umad.service; modprobe -r ib_umad")
+    assert status() == "no_umad_module"
+    node.run("modprobe ib_umad; udevadm settle")
+    assert node.run("stat -c %U:%a /dev/infiniband/umad0") == "root:600\n"
+    assert status() == "unanswered"
+    node.run("chown nobody /dev/infiniband/umad0")
+    assert status() == "no_permission"
+    node.run("chown root /dev/infiniband/umad0")
+
+    as_daemon = "setpriv --reuid ibexporter --regid ibexporter --init-groups cat /dev/infiniband/umad0"
+    assert "Permission denied" in node.attempt(as_daemon).stderr
+    assert (
+        "No such file"
+        in node.attempt(f"nsenter -m -t $(systemctl show -P MainPID ibexporter) {as_daemon}").stderr
+    )
+    report = node.run("systemd-analyze security ibexporter-umad")
+    score = float(re.search(r"exposure level for \S+ (\d+\.\d)", report)[1])
+    figure(f"systemd-analyze security: {score}")
+    assert score <= 3.0
+    assert "CapEff:\t0000000000000000" in node.run(
+        "cat /proc/$(systemctl show -P MainPID ibexporter-umad)/status"
+    )
+    node.run("modprobe -r ib_umad")  # it keeps nothing open

@@ -17,12 +17,19 @@ class Node:
         self.now = 1000.0
         self.patience = 60  # a slow machine must not turn into a missed read
         self.sampler = None
+        self.umad_socket = ""
 
     def sample(self, seconds=1):
         if not self.sampler:
             config = msgspec.convert(self.config, Config)
             setup = node.Setup(
-                Root(self.tree.sys), Root(self.tree.proc), COLLECTORS, config, clock=lambda: self.now
+                Root(self.tree.sys),
+                Root(self.tree.proc),
+                COLLECTORS,
+                config,
+                "",
+                self.umad_socket,
+                clock=lambda: self.now,
             )
             self.sampler = node.NodeSampler(setup)
             self._encoders = {form: Encoder(form, config.jobs.labels) for form in (TEXT, OPENMETRICS)}

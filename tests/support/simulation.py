@@ -9,7 +9,7 @@ from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
 from ibexporter.demo.flows import Flow, Kind
 from ibexporter.demo.simulation import MPI, PYTORCH, UCX, VERBS, Simulation
-from ibexporter.model.hardware import ACTIVE, Device, Link, PortInfo
+from ibexporter.model.hardware import ACTIVE, Device, Link, PortInfo, Tables
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Hints, Runtime
 
@@ -20,17 +20,29 @@ STACKS = {"ucx": UCX, "verbs": MPI + VERBS, "nccl": PYTORCH + VERBS, "mpi": MPI,
 
 class Node(Simulation):
     def __init__(
-        self, seed=0, rails=1, mtu=4096, gigabits=400, budget=200, query_seconds=0.0002, now=1000, **device
+        self,
+        seed=0,
+        rails=1,
+        mtu=4096,
+        gigabits=400,
+        budget=200,
+        query_seconds=0.0002,
+        now=1000,
+        lanes=0,
+        link_layer="InfiniBand",
+        **device,
     ):
         super().__init__(seed, msgspec.convert({"sampling": {"queue_pairs_per_second": budget}}, Config), now)
         device = {"allows_hiding": True, "numbers_packets": True} | device
         for rail in range(rails):
             adapter = self.plug_in(
                 Device(f"hca{rail}", files=(f"uverbs{rail}",), **device),
-                PortInfo("InfiniBand", netdevs=(f"ib{rail}",), mtu=mtu),
+                PortInfo(link_layer, netdevs=(f"ib{rail}",), mtu=mtu),
                 Link(ACTIVE, 5, gigabits * 125_000_000),
             )
-            adapter.query_seconds = query_seconds
+            adapter.query_seconds, adapter.lanes = query_seconds, lanes
+            if lanes and adapter.info.is_infiniband:
+                adapter.tables = Tables(sl_to_vl=tuple(level % lanes for level in range(16)))
         self.verdicts = defaultdict(list)  # of each job, second by second
         self.tick()
 
@@ -43,9 +55,9 @@ class Node(Simulation):
             self.job(owner)
         return self.start_flow(Flow(owner, sends, sends if receives is None else receives, **options), rail)
 
-    def ucx(self, job_id, rate=0, ranks=8, nodes=2, **options):
+    def ucx(self, job_id, rate=0, ranks=8, nodes=2, settings=None, **options):
         """As UCX's defaults have it on mlx5."""
-        self.job(job_id, "ucx", nodes)
+        self.job(job_id, "ucx", nodes, **settings or {})
         self.flow(job_id, kind=Kind.DATAGRAM, pairs=2 * ranks)
         return self.flow(job_id, rate, **{"kind": Kind.HIDDEN, "read_in": 0.5, "read_out": 0.5} | options)
 

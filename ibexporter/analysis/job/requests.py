@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 from ibexporter.analysis.job.causes.case import OPERATOR, USER, Case
 from ibexporter.analysis.job.profile import MVAPICH
+from ibexporter.analysis.link.lane_use import Wish
 from ibexporter.model.hardware import FULL_MEMBER, PARTITION
 from ibexporter.model.snapshot import Finding, PortState, Requested
 
 PKEY, SERVICE_LEVEL, TRAFFIC_CLASS = "pkey", "service_level", "traffic_class"
 LARGEST = {PKEY: 0xFFFF, SERVICE_LEVEL: 15, TRAFFIC_CLASS: 255}
 DROPPING_LANE = 15
+UCX_TRAFFIC_CLASS = 106  # its default on RoCE
 
 FAULTS = {
     "pkey_absent": "The requested partition key is not in the port's table.",
@@ -141,6 +143,12 @@ def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ..
         if variable.setting not in heeded
     ]
     return tuple(requested), tuple(faults)
+
+
+def wish_of(requested: Sequence[Requested], case: Case) -> Wish:
+    asked = {request.setting: int(request.value) for request in requested if request.setting != PKEY}
+    default_class = UCX_TRAFFIC_CLASS if case.carries("libucp") and not case.uses_nccl else 0
+    return Wish(asked.get(SERVICE_LEVEL, 0), asked.get(TRAFFIC_CLASS, default_class))
 
 
 def _check_key(

@@ -1,14 +1,16 @@
 """What a job has moved on each port, and how fast."""
 
+import operator
 from collections.abc import Mapping
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from ibexporter.analysis.rdma.lane_split import LaneShare
 from ibexporter.analysis.rdma.payouts import PACKETS, POSSIBLE
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair, add
-from ibexporter.model.snapshot import JobView, LaneBytes, PortState, Rates, RdmaBytes, TcpBytes
+from ibexporter.model.snapshot import Delays, JobView, LaneBytes, PortState, Rates, RdmaBytes, TcpBytes
 
 RATE_SECONDS = 2.5
 
@@ -16,7 +18,8 @@ RATE_SECONDS = 2.5
 class Totals:
     def __init__(self, now: float) -> None:
         self._rdma: dict[tuple[PortId, str], Pair] = {}  # by the kind of account
-        self._lanes: dict[tuple[PortId, str], Pair] = {}
+        self._lanes: dict[tuple[PortId, str, str], Pair] = {}
+        self._delays: dict[PortId, Delays] = {}
         self._link_errors: dict[tuple[PortId, str], int] = {}
         self._peaks: dict[PortId, tuple[float, float]] = {}
         self._problems: dict[tuple[PortId, str], float] = {}
@@ -43,9 +46,13 @@ class Totals:
         for problem in port.problems:
             self._problems[port.id, problem] = self._problems.get((port.id, problem), 0) + seconds
 
-    def credit_lanes(self, port: PortId, lanes: Mapping[str, Pair]) -> None:
-        for lane, amount in lanes.items():
-            self._lanes[port, lane] = add(self._lanes.get((port, lane), (0, 0)), amount)
+    def credit_lanes(self, port: PortId, share: LaneShare) -> None:
+        for lane, amount in share.lanes.items():
+            key = port, share.kind, lane
+            self._lanes[key] = add(self._lanes.get(key, (0, 0)), amount)
+        if any(share.port_delay):
+            _, *earlier = astuple(self._delays.get(port, Delays(port)))
+            self._delays[port] = Delays(port, *map(operator.add, earlier, (*share.delay, *share.port_delay)))
 
     def count_errors(self, port: PortId, errors: Mapping[str, int]) -> None:
         for name, number in errors.items():
@@ -62,6 +69,7 @@ class Totals:
             possible=tuple(row for row in rows if row.attribution == POSSIBLE),
             packets=tuple((row.port, row.bytes) for row in rows if row.attribution == PACKETS),
             lanes=tuple(LaneBytes(*key, amount) for key, amount in self._lanes.items()),
+            delays=tuple(self._delays.values()),
             tcp=tuple(
                 TcpBytes(*key, account.kinds[key[1]], amount, self._rates.get(key, (0, 0)))
                 for key, amount in tcp.items()

@@ -15,9 +15,10 @@ from ibexporter.analysis.job.findings.examiner import Examiner, Moved, Subject
 from ibexporter.analysis.job.findings.loads import Fabric
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
-from ibexporter.analysis.job.requests import check_requests
+from ibexporter.analysis.job.requests import check_requests, wish_of
 from ibexporter.analysis.job.totals import Totals
 from ibexporter.analysis.job.verdict import Circumstances, Judge
+from ibexporter.analysis.link.lane_use import Wish
 from ibexporter.analysis.rdma.owners import Claimant
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
@@ -70,6 +71,7 @@ class _Ranks:
     basis: tuple[object, ...] = ()
     incomplete: Case | None = None  # that of the last fallback, if some of its files could not be read
     ruling: Ruling = field(default_factory=Ruling)
+    wish: Wish | None = None
     # What the ranks before them were found to do, and until when that is shown.
     before: tuple[Ruling, float] = field(default_factory=lambda: (Ruling(), -math.inf))
 
@@ -119,7 +121,12 @@ class JobTracker:
         profile, is_unreadable = self.profile, bool(self.reading.obstacle)
         can_hide = profile.can_hide or is_unreadable
         return Claimant(
-            profile.device_files, can_hide, self.is_single_node, is_unreadable, self.judge.wants_proof
+            profile.device_files,
+            can_hide,
+            self.is_single_node,
+            is_unreadable,
+            self.judge.wants_proof,
+            self._ranks.wish,
         )
 
     def update(self, node: NodeView, has_ended: bool) -> None:
@@ -241,9 +248,9 @@ class JobTracker:
     def _describe(self, ports: Sequence[PortState]) -> None:
         state, profile = self.state, self.profile
         held = [port for port in ports if port.id in self.ports]
-        requested, faults = check_requests(
-            causes.carrier(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
-        )
+        case = causes.carrier(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
+        requested, faults = check_requests(case)
+        self._ranks.wish = wish_of(requested, case) if profile.ranks else None
         self.state = replace(
             state,
             stacks=profile.stacks,

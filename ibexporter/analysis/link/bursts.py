@@ -25,9 +25,8 @@ class Bursts:
     def peak(self) -> float:
         return self._peaks[0][1] if self._peaks else 0.0
 
-    def add(self, now: float, seconds: float, doubt: float, advance: int, capacity: float | None) -> None:
-        """The advance took `seconds`, or up to `doubt` more: a counter is read at some moment of a slow read."""
-        self.rate = rate = advance / (seconds + doubt)
+    def add(self, now: float, seconds: float, rate: float, capacity: float | None) -> None:
+        self.rate = rate
         peaks = self._peaks
         while peaks and peaks[-1][1] <= rate:
             peaks.pop()
@@ -36,3 +35,20 @@ class Bursts:
             peaks.popleft()
         if capacity:
             self.band_seconds[bisect_right(BAND_EDGES, rate / capacity)] += seconds
+
+
+class Refreshes:
+    """For a counter that the adapter updates on its own clock: a reading can hold no update, or two."""
+
+    def __init__(self) -> None:
+        self._seconds = self._advance = self._last = 0.0
+
+    def even_out(self, seconds: float, advance: int, refresh: float) -> tuple[float, float]:
+        """Some seconds, and their rate. No seconds until about one update is due."""
+        self._seconds, self._advance = self._seconds + seconds, self._advance + advance
+        if self._seconds < 0.95 * refresh:
+            return 0, 0
+        seconds, rate, earlier = self._seconds, self._advance / max(self._seconds, refresh), self._last
+        self._seconds, self._advance, self._last = 0, 0, rate
+        # Two readings running never both hold two updates.
+        return seconds, min(rate, earlier) or (rate + earlier) / 2

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
+from ibexporter.analysis.link import lane_use
+from ibexporter.analysis.link.congestion import Congestion
 from ibexporter.analysis.link.deltas import SlowCounters
-from ibexporter.analysis.link.health import LINK_DOWNED, Health
+from ibexporter.analysis.link.health import LINK_DOWNS, Health, Siblings
+from ibexporter.analysis.link.lane_use import LaneUse
 from ibexporter.analysis.link.traffic import Interval, Traffic
-from ibexporter.model import counters
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import DeviceReading, PortReading
-from ibexporter.model.records import TX, Pair, Record, add
+from ibexporter.model.records import TX, Pair, Record
 from ibexporter.model.snapshot import CounterValues, PortState, PortTraffic
 
 
@@ -16,7 +18,7 @@ class Sweep(Record, frozen=True):
     """What the slow counters show to have happened since they were last read."""
 
     errors: Mapping[str, int]
-    lanes: Mapping[str, Pair]
+    lanes: LaneUse
 
 
 class PortHistory:
@@ -27,10 +29,12 @@ class PortHistory:
         self.counters = CounterValues(reading.id, {})
         self._traffic = Traffic(device.time)
         self._health = Health()
+        self._congestion = Congestion()
         self._slow = SlowCounters()
         self._swept_at = device.time
         self._sent_since_sweep = 0
         self.retry_rate = 0.0
+        self.lane_kind = ""
 
     def update(self, device: DeviceReading, reading: PortReading) -> tuple[Interval, Sweep | None]:
         self.device, self.reading = device.device, reading
@@ -44,7 +48,7 @@ class PortHistory:
     def peak(self) -> float:
         return max(bursts.peak for bursts in self._traffic.bursts)
 
-    def state(self, now: float, fastest: Mapping[object, float]) -> PortState:
+    def state(self, now: float, siblings: Siblings) -> PortState:
         reading = self.reading
         return PortState(
             self.id,
@@ -54,8 +58,11 @@ class PortHistory:
             reading.tables,
             bytes_status=self._bytes_status(),
             lanes_status=reading.lanes_status,
+            congestion_status=self._congestion.status,
+            ipoib_status=self._traffic.ipoib.status if reading.ipoib else "",
             saturated=reading.saturated + self._slow.saturated,
-            problems=self._health.problems(now, self.device, reading.info, fastest),
+            problems=self._health.problems(now, self.device, reading, siblings)
+            + ("congestion",) * (now < self._congestion.until),
         )
 
     def traffic(self, unattributed: Mapping[str, Pair], pending: Pair) -> PortTraffic:
@@ -77,20 +84,21 @@ class PortHistory:
     def _bytes_status(self) -> str:
         if self.reading.bytes != (None, None):
             return "available"
+        if self.reading.info.is_counted_elsewhere:
+            return "counted_elsewhere"
         return "saturated" if any("data" in name for name in self.reading.saturated) else "no_counter"
 
     def _sweep(self, now: float, raw: Mapping[Counter, int]) -> Sweep:
         advances, seconds = self._slow.update(raw), now - self._swept_at
         self.counters = CounterValues(self.id, self._slow.values)
-        self._health.see_counters(now, self._slow.values, advances, seconds, self._sent_since_sweep)
+        self._health.see_counters(now, self._slow.values, advances)
+        self._congestion.see(now, self.reading, advances, seconds, self._sent_since_sweep)
         self._swept_at, self._sent_since_sweep = now, 0
         self.retry_rate = sum(step for c, step in advances.items() if c.quantity.is_retry) / max(seconds, 1)
         errors = {
-            c.name: int(step) for c, step in advances.items() if c.quantity.is_error or c is LINK_DOWNED
+            c.name: int(step)
+            for c, step in advances.items()
+            if c.quantity.is_error or c.quantity in LINK_DOWNS
         }
-        lanes: dict[str, Pair] = {}
-        for counter, step in advances.items():
-            if counter.quantity in counters.VL_BYTES:
-                amount = (int(step), 0) if counter.quantity is counters.VL_BYTES[TX] else (0, int(step))
-                lanes[counter.index] = add(lanes.get(counter.index, (0, 0)), amount)
-        return Sweep(errors, lanes)
+        self.lane_kind = lane_use.kind_of(self._slow.values, self.reading.tables)
+        return Sweep(errors, lane_use.measure(self.lane_kind, advances))

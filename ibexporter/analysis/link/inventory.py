@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from ibexporter.analysis.link.deltas import SlowCounters
-from ibexporter.analysis.link.health import fastest_by_model
+from ibexporter.analysis.link.health import Siblings
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.model.hardware import Device, DeviceReading, PortId
@@ -68,8 +68,8 @@ class DeviceTable:
     def port_states(self, now: float) -> tuple[PortState, ...]:
         """The same object for as long as nothing in it changes."""
         ports = self.ports.values()
-        fastest = fastest_by_model((port.device, port.reading.info, port.reading.link) for port in ports)
-        states = tuple(port.state(now, fastest) for port in ports)
+        siblings = Siblings((port.device, port.reading) for port in ports)
+        states = tuple(port.state(now, siblings) for port in ports)
         if states != self._states:
             self._states = states
         return self._states

@@ -79,12 +79,17 @@ class Backlog:
         assert self._open
         known = self._sequences.owners
         advances = self._sequences.update(interval.end, queries)
+        # Counters that are refreshed only so often lag behind the sequence numbers.
+        advances.skew += int(
+            max(self._packets) * interval.lag / max(self._open.end - self._open.start, interval.lag, 0.1)
+        )
         numbered = dict(self._open.numbered)
         for step in advances.steps:
             numbered[step.owner] = add(numbered.get(step.owner, (0, 0)), step.queues)
         # Counters that do not go together are no evidence.
         room = [
-            (count + IN_FLIGHT + advances.skew) * packet.full * (1 + MOST_RESENT) for count in self._packets
+            (count + IN_FLIGHT + advances.skew) * packet.largest * (1 + MOST_RESENT)
+            for count in self._packets
         ]
         is_sound = all(self._open.bytes[d] <= room[d] for d in (TX, RX))
         packets = self._packets if interval.packets and is_sound else None

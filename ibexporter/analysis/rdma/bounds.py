@@ -16,6 +16,7 @@ from ibexporter.model.usage import Owner
 EXTRA_HEADERS = 8
 # What the request for a READ carries. An acknowledgement is shorter.
 ANSWER_PAYLOAD = 16
+HIDDEN_HEADERS = 64
 
 
 class Packet(Record, frozen=True):
@@ -23,10 +24,17 @@ class Packet(Record, frozen=True):
 
     full: int
     answer: int
+    hidden: int = 0  # where a hidden owner's can be larger than `full`
 
     @classmethod
     def on(cls, port: PortInfo) -> "Packet":
-        return cls(port.mtu + port.headers + EXTRA_HEADERS, port.headers + ANSWER_PAYLOAD)
+        headers = port.headers + EXTRA_HEADERS
+        hidden = port.hidden_mtu and port.hidden_mtu + HIDDEN_HEADERS
+        return cls(port.mtu + headers, port.headers + ANSWER_PAYLOAD, hidden)
+
+    @property
+    def largest(self) -> int:
+        return max(self.full, self.hidden)
 
 
 class Evidence(Record, frozen=True):
@@ -140,7 +148,7 @@ def _in_direction(
         if left < 0:  # it has numbered packets that never left the adapter, so its numbers prove nothing
             left = packets[direction]
         if evidence.unmeasured - {owner}:
-            others = left * packet.full
+            others = left * packet.largest
         else:
             others = room_in(
                 evidence, [flow for other, flow in flows.items() if other != owner], packet, direction, left

@@ -8,10 +8,12 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.link.history import PortHistory
+from ibexporter.analysis.link.history import PortHistory, Sweep
+from ibexporter.analysis.link.lane_use import LaneUse, Wish, lane_of
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.backlog import Backlog
-from ibexporter.analysis.rdma.bounds import Evidence, Packet
+from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
+from ibexporter.analysis.rdma.lane_split import LaneShare, LaneSplit
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
 from ibexporter.analysis.rdma.payouts import (
     ESTIMATED,
@@ -20,13 +22,14 @@ from ibexporter.analysis.rdma.payouts import (
     POSSIBLE,
     UNATTRIBUTED,
     Account,
+    Amounts,
     Payouts,
 )
 from ibexporter.analysis.rdma.sequences import IN_FLIGHT
 from ibexporter.analysis.rdma.settlement import Settlement
 from ibexporter.analysis.rdma.testimony import Testimony, testify
 from ibexporter.model.records import RX, TX, Pair, add
-from ibexporter.model.usage import LONGEST_WAIT, Outsider, Watch
+from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
 
 IPOIB = "ipoib"
 # With nothing moved for this long there is nothing to wait for, and no rate to keep smooth.
@@ -35,17 +38,17 @@ QUIET_SECONDS = 5
 FINAL_SECONDS = 1.5
 # If owners changed during a longer gap between two counts, nothing says whose its bytes are.
 GAP_SECONDS = 10
-# A port is a job's own, for what is counted seldom, if the job had this part of its bytes.
-OWN_LANES, OWN_PACKETS = 0.9, 0.99
+# A port's packets are a job's own if the job had this part of its bytes.
+OWN_PACKETS = 0.99
 
 
 @dataclass
 class Outcome:
     credits: list[tuple[Account, Pair]] = field(default_factory=list)  # to jobs
     testimony: dict[str, Testimony] = field(default_factory=dict)
-    rates: dict[str, float] = field(
-        default_factory=dict
-    )  # of jobs whose bytes were settled, in the busier direction
+    # Of jobs whose bytes were settled, in the busier direction.
+    rates: dict[str, float] = field(default_factory=dict)
+    lanes: list[tuple[str, LaneShare]] = field(default_factory=list)
     # Bytes on which testimony is still to come.
     undecided: int = 0
 
@@ -53,8 +56,7 @@ class Outcome:
 class SoleUser:
     """The job that has had a port to itself since this was last asked."""
 
-    def __init__(self, share: float) -> None:
-        self._share = share
+    def __init__(self) -> None:
         self._job: str | None = None  # "" once there have been several
         self._own = self._total = 0
 
@@ -66,7 +68,7 @@ class SoleUser:
                 self._own += sum(amount)
 
     def take(self) -> str | None:
-        job = self._job if self._share * self._total <= self._own <= self._total / self._share else None
+        job = self._job if OWN_PACKETS * self._total <= self._own <= self._total / OWN_PACKETS else None
         self._job, self._own, self._total = None, 0, 0
         return job
 
@@ -75,7 +77,9 @@ class PortLedger:
     def __init__(self) -> None:
         self.unattributed: Mapping[str, Pair] = {Outsider.NO_JOB.value: (0, 0)}
         self.watch = Watch()
-        self.lane_user, self._packet_user = SoleUser(OWN_LANES), SoleUser(OWN_PACKETS)
+        self.wants_sweep = False
+        self._packet_user = SoleUser()
+        self._lanes = LaneSplit()
         self._backlog = Backlog()
         self._settlement = Settlement()
         self._payouts = Payouts()
@@ -89,76 +93,112 @@ class PortLedger:
         if not self.is_waiting:
             return 0, 0
         unsettled = self._settlement.evidence.bytes if self._settlement.evidence else (0, 0)
-        return add(add(self._backlog.bytes, unsettled), self._payouts.bytes)
+        return reduce(add, (self._backlog.bytes, unsettled, self._lanes.bytes, self._payouts.bytes))
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._backlog or self._settlement.evidence or self._payouts)
+        return bool(self._backlog or self._settlement.evidence or self._payouts or any(self._lanes.bytes))
 
-    def update(self, interval: Interval, owners: Owners, port: PortHistory) -> Outcome:
+    def update(self, interval: Interval, sweep: Sweep | None, owners: Owners, port: PortHistory) -> Outcome:
         outcome, moved = Outcome(), interval.bytes or (0, 0)
         self._leave(IPOIB, interval.ipoib)
         earlier, self._owners = self._owners, owners
-        if owners is not earlier and owners.everyone != earlier.everyone:
-            self._changed_at = interval.end
-            if not earlier.everyone <= owners.everyone:
-                self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
-        if any(moved):
-            self._moved_at = interval.end
+        self._note_changes(interval, earlier, owners)
         if owners is earlier is NOBODY and not self.is_waiting:
             self._leave(Outsider.NO_JOB.value, moved)
             self._packet_user.add(sum(moved), ())
-            self.lane_user.add(sum(moved), ())
+            self._lanes.count(interval.start, moved, {}, is_settled=True)
+            if sweep:
+                self._split_by_lanes(interval, sweep, port, outcome)
             return outcome
 
-        packet = Packet.on(port.reading.info)
         # An owner that has just gone may have moved some of these bytes.
-        either = owners if owners is earlier else _either(earlier, owners)
-        fresh = self._evidence(interval, either)
-        if (
-            interval.queries and interval.queries.is_listing
-        ):  # it also has the owners that are yet to be watched
-            interval = replace(
-                interval, queries=replace(interval.queries, watch=interval.queries.watch | owners.watch)
-            )
-        suspects = either.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
-        complete = self._backlog.add(interval, fresh, suspects, packet, port.reading.link.rate or 0)
-        if not port.device.numbers_packets and complete:
-            self._has_numbered |= any(any(queues) for e in complete for queues in e.numbered.values())
-            if not self._has_numbered:  # numbers that have never moved prove nothing by standing still
-                either = replace(either, hidden=either.everyone)
-                complete = [
-                    replace(e, unmeasured=frozenset(e.numbered) | e.unmeasured - {Outsider.UNKNOWN})
-                    for e in complete
-                ]
-
-        settled = [done for evidence in complete for done in self._settlement.add(evidence, either, packet)]
+        complete, either = self._complete(
+            interval, owners if owners is earlier else _either(earlier, owners), port
+        )
+        packet, tables = Packet.on(port.reading.info), port.reading.tables
         for _, alike in groupby(complete, lambda evidence: evidence.unmeasured):
             for job, testimony in testify(
                 reduce(Evidence.then, alike), either, packet, interval.bytes is not None
             ):
                 outcome.testimony[job] = outcome.testimony.get(job, Testimony()) + testimony
+
         is_over = interval.end - self._moved_at >= QUIET_SECONDS or interval.end >= self._final_at
+        settled = [done for evidence in complete for done in self._settlement.add(evidence, either, packet)]
         settled += self._settlement.close(packet, at_once=is_over and not self._backlog)
         if not self._backlog and interval.end >= self._final_at:
             self._final_at = math.inf
+        claims = {
+            job: lane
+            for job, wish in either.wishes.items()
+            if (lane := lane_of(wish, port.lane_kind, tables))
+        }
+        self._lanes.count(interval.start, moved, claims)
         for evidence, amounts in settled:
-            for account, amount in amounts.items():
-                if account.kind != UNATTRIBUTED and account.kind != PACKETS:
-                    rate = (
-                        0
-                        if account.kind == POSSIBLE
-                        else max(amount) / max(evidence.end - evidence.start, 0.1)
-                    )
-                    outcome.rates[account.name] = max(
-                        min(rate, port.peak), outcome.rates.get(account.name, 0)
-                    )
-            self._payouts.add(amounts, by=interval.start + min(evidence.end - evidence.start, LONGEST_WAIT))
+            self._lanes.enter(
+                evidence.bytes, amounts, _most(evidence, either, packet) if port.lane_kind else {}
+            )
+            self._schedule(amounts, evidence.end - evidence.start, interval, port, outcome)
+        self._split_by_lanes(interval, sweep, port, outcome)
         self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
 
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
         self.watch = self._next_watch(owners.watch, has_changed=self._changed_at == interval.end)
         return outcome
+
+    def _note_changes(self, interval: Interval, earlier: Owners, owners: Owners) -> None:
+        has_lost_one = False
+        if owners is not earlier and owners.everyone != earlier.everyone:
+            self._changed_at = interval.end
+            if has_lost_one := not earlier.everyone <= owners.everyone:
+                self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
+        if any(interval.bytes or ()):
+            self._moved_at = interval.end
+        self.wants_sweep = has_lost_one and self._lanes.is_split
+
+    def _complete(
+        self, interval: Interval, either: Owners, port: PortHistory
+    ) -> tuple[list[Evidence], Owners]:
+        """The evidence that is now complete, and the owners as it shows them to be."""
+        fresh, packet = self._evidence(interval, either), Packet.on(port.reading.info)
+        # A listing also has the owners that are yet to be watched.
+        if (queries := interval.queries) and queries.is_listing:
+            interval = replace(interval, queries=replace(queries, watch=queries.watch | self._owners.watch))
+        suspects = either.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
+        complete = self._backlog.add(interval, fresh, suspects, packet, port.reading.link.rate or 0)
+        if port.device.numbers_packets or not complete:
+            return complete, either
+        self._has_numbered |= any(any(queues) for e in complete for queues in e.numbered.values())
+        if self._has_numbered:
+            return complete, either
+        # Numbers that have never moved prove nothing by standing still.
+        unmeasured = [
+            replace(e, unmeasured=frozenset(e.numbered) | e.unmeasured - {Outsider.UNKNOWN}) for e in complete
+        ]
+        return unmeasured, replace(either, hidden=either.everyone)
+
+    def _split_by_lanes(
+        self, interval: Interval, sweep: Sweep | None, port: PortHistory, outcome: Outcome
+    ) -> None:
+        is_overdue = interval.end - (self._lanes.waiting_since or math.inf) > LONGEST_WAIT
+        if sweep or is_overdue:
+            self._lanes.end_period(interval.end, sweep.lanes if sweep else LaneUse())
+        for period, amounts, shares in self._lanes.close(
+            lane_of(Wish(), port.lane_kind, port.reading.tables)
+        ):
+            outcome.lanes += shares.items()
+            if amounts:
+                self._schedule(amounts, period.end - period.start, interval, port, outcome)
+
+    def _schedule(
+        self, amounts: Amounts, seconds: float, interval: Interval, port: PortHistory, outcome: Outcome
+    ) -> None:
+        """They are paid over as long as they took."""
+        for account, amount in amounts.items():
+            if account.kind not in (UNATTRIBUTED, PACKETS):
+                rate = 0 if account.kind == POSSIBLE else min(max(amount) / max(seconds, 0.1), port.peak)
+                outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
+        self._payouts.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
 
     def _evidence(self, interval: Interval, owners: Owners) -> Evidence:
         unmeasured, measured = owners.unmeasured, owners.measured
@@ -179,7 +219,6 @@ class PortLedger:
             else:
                 outcome.credits.append((account, amount))
         moved = sum(interval.bytes or ())
-        self.lane_user.add(moved + sum(interval.ipoib), outcome.credits)
         # Where queue pairs are queried, the packets come with the evidence.
         self._packet_user.add(moved, () if is_queried else outcome.credits)
         if interval.packets and (job := self._packet_user.take()) and not interval.queries:
@@ -210,4 +249,20 @@ def _either(earlier: Owners, later: Owners) -> Owners:
         writers=later.writers if later.measured else earlier.writers,
         rests_on_hint=later.rests_on_hint or earlier.rests_on_hint,
         is_blind=later.is_blind or earlier.is_blind,
+        wishes={**earlier.wishes, **later.wishes},
+    )
+
+
+def _most(evidence: Evidence, owners: Owners, packet: Packet) -> dict[Owner, Pair]:
+    """What each owner can have put on a lane. Outsiders that were not measured count as unknown."""
+    if len(evidence.movers) < 2:
+        most = dict.fromkeys(evidence.movers, evidence.bytes)
+    else:
+        most = {
+            o: limits.most
+            for o, limits in bounds(evidence, any_way(evidence, owners.writers), packet).items()
+        }
+    unknown = {owner for owner in evidence.unmeasured if isinstance(owner, Outsider)}
+    return {o: amount for o, amount in most.items() if o not in unknown} | (
+        {Outsider.UNKNOWN: evidence.bytes} if unknown else {}
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ibexporter.analysis.link.lane_use import Wish
 from ibexporter.model.hardware import Device
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Outsider, Owner, Usage, Watch
@@ -21,6 +22,7 @@ class Claimant(Record, frozen=True):
     is_unreadable: bool = False
     # Its verdict turns on whether its own queue pairs move.
     wants_proof: bool = False
+    wish: Wish | None = None  # once its settings are known
 
 
 class Owners(Record, frozen=True):
@@ -35,6 +37,7 @@ class Owners(Record, frozen=True):
     rests_on_hint: bool = False
     # Without RDMA netlink, nothing shows who else there is.
     is_blind: bool = False
+    wishes: Mapping[str, Wish] = {}
 
     @property
     def everyone(self) -> frozenset[Owner]:
@@ -91,6 +94,7 @@ def find_owners(
         frozenset([Outsider.KERNEL] * (usage.modules <= WRITING_MODULES)),
         Watch(watched, Outsider.KERNEL in measured, is_everyone=not unmeasured),
         rests_on_hint=bool(excused),
+        wishes={owner: wish for owner in everyone if isinstance(owner, str) and (wish := jobs[owner].wish)},
     )
 
 

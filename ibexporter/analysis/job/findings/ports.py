@@ -7,7 +7,7 @@ from ibexporter.analysis.job.causes.case import Case, clear
 from ibexporter.analysis.job.findings import kinds
 from ibexporter.analysis.job.findings.loads import Load
 from ibexporter.analysis.job.findings.settings import card, like_ports, restriction
-from ibexporter.analysis.link.health import PROBLEMS, capacity
+from ibexporter.analysis.link.health import NOTICES, PROBLEMS, capacity
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import Finding, PortState
@@ -24,7 +24,7 @@ def sick_link(case: Case, used: Collection[PortId]) -> Iterator[Finding]:
         f"{port.id}: {PROBLEMS[problem]}"
         for port in case.ports
         for problem in port.problems
-        if port.id in used and problem != "congestion"
+        if port.id in used and problem not in NOTICES
     ]
     if problems:
         yield kinds.SICK_LINK.found(" ".join(problems))

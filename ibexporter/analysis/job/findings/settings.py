@@ -50,7 +50,10 @@ def like_ports(port: PortState, ports: Sequence[PortState]) -> list[PortState]:
     return [
         p
         for p in ports
-        if p.link.active and not p.problems and kind(p) == kind(port) and card(p) != card(port)
+        if p.link.active
+        and set(p.problems) <= {"below_supported"}
+        and kind(p) == kind(port)
+        and card(p) != card(port)
     ]
 
 

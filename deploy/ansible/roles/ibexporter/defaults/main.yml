@@ -5,6 +5,5 @@ ibexporter_package: ""
 ibexporter_config: {}
 # Further flags, such as --web.config.file=/etc/ibexporter/web.yml.
 ibexporter_options: []
-# Each of these grants more privilege: see docs/privileges.md.
-ibexporter_umad: false
+# This grants more privilege: see docs/privileges.md.
 ibexporter_network_namespaces: false

@@ -37,36 +37,21 @@
     mode: "0644"
   notify: Restart ibexporter
 
-- name: Make the drop-in directories
-  ansible.builtin.file:
-    path: /etc/systemd/system/{{ item }}.service.d
-    state: directory
-    mode: "0755"
-  loop: [ibexporter, ibexporter-inspector]
-
-- name: Grant the optional privileges
+- name: Let the inspector enter network namespaces
   ansible.builtin.copy:
-    src: /usr/share/ibexporter/{{ item.path | basename }}
+    src: /usr/share/ibexporter/network-namespaces.conf
     remote_src: true
-    dest: "{{ item.path }}"
+    dest: /etc/systemd/system/ibexporter-inspector.service.d/
     mode: "0644"
-  when: item.wanted | bool
-  loop: &privileges
-    - path: /etc/udev/rules.d/90-ibexporter-umad.rules
-      wanted: "{{ ibexporter_umad }}"
-    - path: /etc/systemd/system/ibexporter.service.d/umad.conf
-      wanted: "{{ ibexporter_umad }}"
-    - path: /etc/systemd/system/ibexporter-inspector.service.d/network-namespaces.conf
-      wanted: "{{ ibexporter_network_namespaces }}"
-  notify: [Apply udev rules, Restart ibexporter]
+  when: ibexporter_network_namespaces | bool
+  notify: Restart ibexporter
 
-- name: Withdraw those that are not wanted
+- name: Keep the inspector out of network namespaces
   ansible.builtin.file:
-    path: "{{ item.path }}"
+    path: /etc/systemd/system/ibexporter-inspector.service.d/network-namespaces.conf
     state: absent
-  when: not item.wanted | bool
-  loop: *privileges
-  notify: [Apply udev rules, Restart ibexporter]
+  when: not ibexporter_network_namespaces | bool
+  notify: Restart ibexporter
 
 - name: Start it now and at boot
   ansible.builtin.systemd:

@@ -1,0 +1,67 @@
+"""What a port's lanes carried between two sweeps, and how long they were held up."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from ibexporter.model import counters
+from ibexporter.model.counters import Counter
+from ibexporter.model.hardware import Tables
+from ibexporter.model.records import RX, TX, Pair, Record, add
+
+VL, SL, PRIORITY = "vl", "sl", "priority"
+BYTES = {VL: counters.VL_BYTES, SL: counters.SL_BYTES, PRIORITY: counters.PRIORITY_BYTES}
+
+# Ticks of transmit wait, and seconds paused by the other end.
+Delay = tuple[float, float]
+
+
+class Wish(Record, frozen=True):
+    """What a job's settings ask of the fabric."""
+
+    service_level: int = 0
+    traffic_class: int = 0
+
+
+class LaneUse(Record, frozen=True):
+    kind: str = ""
+    bytes: Mapping[str, Pair] = {}
+    delays: Mapping[str, Delay] = {}
+    delay: Delay = (0, 0)  # of the whole port
+
+
+def kind_of(present: Collection[Counter], tables: Tables) -> str:
+    """Virtual lanes also count waiting, but only the port's table says which one a job is on."""
+    quantities = {counter.quantity for counter in present}
+    order = (VL, SL, PRIORITY) if tables.sl_to_vl else (SL, VL, PRIORITY)
+    return next((kind for kind in order if quantities.issuperset(BYTES[kind])), "")
+
+
+def lane_of(wish: Wish, kind: str, tables: Tables) -> str | None:
+    if kind == PRIORITY:  # by the default map from DSCP, or else by the VLAN tag
+        return str(wish.traffic_class >> 5 or wish.service_level & 7)
+    if kind == VL and tables.sl_to_vl:
+        return str(tables.sl_to_vl[wish.service_level])
+    return str(wish.service_level) if kind == SL else None
+
+
+def measure(kind: str, advances: Mapping[Counter, float]) -> LaneUse:
+    carried: dict[str, Pair] = {}
+    waits: dict[str, float] = defaultdict(float)
+    pauses: dict[str, float] = defaultdict(float)
+    for counter, step in advances.items():
+        quantity = counter.quantity
+        if quantity in BYTES.get(kind, ()):
+            amount = (int(step), 0) if quantity is BYTES[kind][TX] else (0, int(step))
+            carried[counter.index] = add(carried.get(counter.index, (0, 0)), amount)
+        elif quantity is counters.TRANSMIT_WAIT.quantity or (
+            quantity is counters.VL_WAIT and not counter.ceiling
+        ):
+            waits[counter.index] += step
+        elif quantity in (counters.PRIORITY_PAUSED[RX], counters.PAUSED[RX]):
+            pauses[counter.index] += step
+    whole_wait, whole_pause = waits.pop("", 0), pauses.pop("", 0)
+    delay = (sum(waits.values()) or whole_wait, sum(pauses.values()) or whole_pause)
+    delays = (
+        {lane: (waits[lane], pauses[lane]) for lane in {*waits, *pauses}} if kind in (VL, PRIORITY) else {}
+    )
+    return LaneUse(kind, carried, delays, delay)

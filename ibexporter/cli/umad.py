@@ -1,0 +1,17 @@
+"""`ibexporter umad`"""
+
+from argparse import Namespace
+
+import msgspec
+
+from ibexporter.inspector import service
+from ibexporter.inspector.datagrams import PortReader
+from ibexporter.inspector.protocol import PortRequest
+
+
+def main(options: Namespace) -> int:
+    reader = PortReader(options.sysfs)
+    service.serve(
+        service.listen(options.umad, "--path.umad"),
+        lambda data: (reader.read(msgspec.json.decode(data, type=PortRequest)), ()),
+    )
