@@ -3,13 +3,16 @@ PYTHON ?= python3
 NODE_PYTHON ?= 3.11
 BIN := .venv/bin
 
-.PHONY: run demo test lint stacks lab benchmark generate wheel deb rpm
+.PHONY: run demo cluster test lint stacks dashboards lab benchmark generate wheel deb rpm
 
 run: .venv/product
 	$(BIN)/ibexporter $(ARGS)
 
 demo: .venv/product
 	$(BIN)/ibexporter demo $(ARGS)
+
+cluster: .venv/product
+	@deploy/demo.sh $(BIN)/ibexporter $(ARGS)
 
 test: .venv/development
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
@@ -21,6 +24,9 @@ lint: .venv/development
 
 stacks: .venv/development
 	$(BIN)/pytest tests/stacks --numprocesses=6 $(ARGS)
+
+dashboards: .venv/development
+	$(BIN)/pytest tests/dashboards $(ARGS)
 
 lab: .venv/development
 	$(BIN)/pytest tests/lab $(ARGS)

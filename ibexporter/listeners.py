@@ -11,18 +11,20 @@ from ibexporter.errors import UsageError
 BACKLOG = 512
 
 
-def listen_tcp(address: str) -> socket.socket:
+def listen_tcp(address: str, ports_later: int = 0) -> socket.socket:
     """Takes `:port`, `host:port` or `[v6]:port`."""
     host, colon, port = address.rpartition(":")
-    if not colon or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+    if not colon or not port.isdecimal() or len(port) > 5 or int(port) + ports_later > 65535:
         raise UsageError(f"--web.listen-address: {address!r} is not [host]:port, such as :10415")
+    number = int(port) and int(port) + ports_later
+    address = f"{host}:{number}"
     try:
         if not host and socket.has_dualstack_ipv6():
             return socket.create_server(
-                ("", int(port)), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG
+                ("", number), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG
             )
         family, *_, place = socket.getaddrinfo(
-            host.strip("[]") or "0.0.0.0", int(port), type=socket.SOCK_STREAM
+            host.strip("[]") or "0.0.0.0", number, type=socket.SOCK_STREAM
         )[0]
         return socket.create_server(place, family=family, backlog=BACKLOG)
     except (socket.gaierror, UnicodeError):

@@ -72,3 +72,22 @@ def capture(tmp_path):
         return Tree(tmp_path / name)
 
     return unpack
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_demo_directory():
+    """So that no command finds a demo that the developer, or another test, is running."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as name:
+        patch.setenv("XDG_RUNTIME_DIR", name)
+        yield
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)

@@ -17,10 +17,20 @@ PATIENCE_SECONDS = 10
 
 
 def ask_daemon(question: Question, options: Namespace) -> Answer | None:
-    """None if no daemon is there to ask."""
-    if not options.socket and (options.socket == "" or options.sysfs != "/sys"):
+    """None if no daemon is there to ask. Where the node has none, the caller's own demo answers."""
+    if options.socket:
+        return _ask(options.socket, question, must_be_there=True)
+    if options.socket == "" or options.sysfs != "/sys":
         return None
-    path = options.socket or DEFAULT_SOCKET
+    if (reply := _ask(DEFAULT_SOCKET, question)) or question.about == "node":
+        return reply
+    from ibexporter.demo import place
+
+    replies = [reply for path in place.sockets() if (reply := _ask(path, question))]
+    return next((reply for reply in replies if not reply.refusal), replies[0] if replies else None)
+
+
+def _ask(path: str, question: Question, must_be_there: bool = False) -> Answer | None:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(PATIENCE_SECONDS)
@@ -29,7 +39,7 @@ def ask_daemon(question: Question, options: Namespace) -> Answer | None:
             with connection.makefile("rb") as reply:
                 return msgspec.json.decode(reply.readline(), type=Answer)
     except (OSError, msgspec.DecodeError) as error:
-        if not options.socket and isinstance(error, FileNotFoundError | ConnectionRefusedError):
+        if not must_be_there and isinstance(error, FileNotFoundError | ConnectionRefusedError):
             return None
         raise UsageError(
             f"the daemon at {path} does not answer: {getattr(error, 'strerror', None) or error}"

@@ -1,16 +1,66 @@
 """`ibexporter demo`"""
 
+import logging
 import time
 from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
 
+import yaml
+from msgspec.structs import replace
+
+from ibexporter import listeners
 from ibexporter.cli.main import PORT
-from ibexporter.cli.serve import serve
-from ibexporter.cli.setup import load_config
-from ibexporter.demo.stand_in import DemoSampler
+from ibexporter.cli.setup import load_config, start_logging
+from ibexporter.config import Config, Jobs
+from ibexporter.demo import place
+from ibexporter.demo.stand_in import DemoSampler, node_name
+from ibexporter.errors import UsageError
+from ibexporter.serve import daemon
+from ibexporter.serve.security import Security
+
+log = logging.getLogger(__name__)
+
+# Each takes about 1 % of a core.
+MOST_NODES = 64
+RULES = Path(place.__file__).parent
 
 
 def main(options: Namespace) -> int:
-    config = load_config(options)
-    return serve(
-        DemoSampler(config, time.monotonic()), config, options, f"127.0.0.1:{PORT}", default_socket=""
+    if not 1 <= options.nodes <= MOST_NODES:
+        raise UsageError(f"--nodes: give a number from 1 to {MOST_NODES}")
+    start_logging(options.log_level)
+    # Nobody's privacy is at stake, so jobs have their names unless a file says otherwise.
+    config = (
+        load_config(options)
+        if options.config_file
+        else replace(Config(), jobs=Jobs(("user", "account", "name")))
     )
+    security = Security(options.web_config_file) if options.web_config_file else None
+    directory = Path(options.demo or place.usual())
+    place.make(directory)
+    daemons, addresses, began = [], {}, time.monotonic()
+    for index in range(options.nodes):
+        name = node_name(index)
+        tcp = [listeners.listen_tcp(address, index) for address in options.addresses or [f"127.0.0.1:{PORT}"]]
+        socket_path = options.socket if options.socket and not index else str(directory / f"{name}.sock")
+        sampler = DemoSampler(config, began, index, options.nodes)
+        daemons.append(daemon.Daemon(sampler, config, security, tcp, listeners.listen_unix(socket_path)))
+        daemons[-1].recall(sampler.warm_up())
+        addresses[name] = listeners.describe(tcp[0])
+    (directory / place.URL_FILE).unlink(missing_ok=True)
+    (directory / "prometheus.yml").write_text(yaml.safe_dump(_prometheus_config(addresses)))
+    log.info("Prometheus can scrape this demo with --config.file=%s", directory / "prometheus.yml")
+    daemon.run(daemons)
+    return 0
+
+
+def _prometheus_config(addresses: Mapping[str, str]) -> dict[str, object]:
+    nodes = [
+        {"targets": [at], "labels": {"cluster": "demo", "instance": name}} for name, at in addresses.items()
+    ]
+    return {
+        "global": {"scrape_interval": "5s", "evaluation_interval": "5s"},
+        "rule_files": [str(RULES / name) for name in ("recording.yml", "alerts.yml")],
+        "scrape_configs": [{"job_name": "ibexporter", "static_configs": nodes}],
+    }

@@ -10,6 +10,7 @@ from datetime import time as time_of_day
 from msgspec.structs import replace
 
 from ibexporter import config
+from ibexporter.demo import place
 from ibexporter.errors import UsageError
 from ibexporter.report import archive
 from ibexporter.report.prometheus import PATIENCE_SECONDS, Client
@@ -22,13 +23,14 @@ USUAL_SEARCH = "30d"
 
 
 def read_settings(options: Namespace) -> config.Prometheus:
-    """The flag comes before the environment, and that before the file."""
+    """The flag comes before the environment, that before the file, and that before a running demo."""
     settings = config.Prometheus()
     if path := options.config_file or (SYSTEM_CONFIG if os.access(SYSTEM_CONFIG, os.R_OK) else ""):
         from ibexporter import yaml_file
 
         settings = yaml_file.load(path, config.Config).prometheus
     url = options.prometheus_url or os.environ.get("IBEXPORTER_PROMETHEUS_URL") or settings.url
+    url = url or place.prometheus_url()
     return replace(settings, url=url.strip(), cluster=options.cluster or settings.cluster)
 
 

@@ -109,7 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(
         command="serve", config_file="", sysfs="/sys", procfs="/proc", log_level="info", socket=None, inspector="",
-        umad="",
+        umad="", nodes=1, demo="",
         addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
         prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
         limit=None, csv=False,
@@ -174,7 +174,14 @@ def build_parser() -> argparse.ArgumentParser:
         reporting.add_argument("--json", action="store_true", help="report in JSON")
     for asking in (job, top, doctor, epilog):
         _add_socket(asking)
-    _add_serving(command("demo", "run the daemon on a simulated GPU node"), f"127.0.0.1:{PORT}")
+    demo = command("demo", "run the daemon on simulated GPU nodes")
+    _add_serving(demo, f"127.0.0.1:{PORT}, and the next ports for further nodes")
+    demo.add_argument(
+        "--nodes", type=int, metavar="N", help="4 or more show every kind of finding (default: 1)"
+    )
+    demo.add_argument(
+        "--path.demo", dest="demo", metavar="DIR", help="for its sockets and its prometheus.yml"
+    )
     for name, reads in (("inspector", "jobs' processes"), ("umad", "InfiniBand lanes")):
         helper = command(name, f"the daemon's privileged helper for {reads}, which systemd starts")
         helper.add_argument(f"--path.{name}", dest=name, metavar="FILE", help="the socket to listen on")

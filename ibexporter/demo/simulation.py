@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from ibexporter import config
 from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.demo.adapter import RETRIES, Carrier, SimulatedAdapter
@@ -84,6 +86,7 @@ class Simulation:
         self.now = now
         self.jobs: dict[str, SimulatedJob] = {}
         self.service = Runtime(mapped=VERBS)  # what the one process outside any job runs
+        self.names = {LOCAL: "gpu01-ib", PEER: "gpu02-ib"}
         self.snapshot = Snapshot()
 
     @property
@@ -100,16 +103,18 @@ class Simulation:
         return adapter
 
     def start_job(
-        self, job_id: str, runtime: Runtime, hints: Hints, uid: int = 1000, user: str = ""
+        self, job_id: str, runtime: Runtime, hints: Hints, uid: int = 1000, user: str = "", ranks: int = 1
     ) -> SimulatedJob:
-        """Or, for a job that is running, replaces its rank. As NCCL and UCX do, it opens every adapter."""
+        """Or, for a job that is running, replaces its ranks. As NCCL and UCX do, it opens every adapter."""
         self.end_job(job_id)
         pid = next(self._pids)
         files = tuple(file for adapter in self.adapters for file in adapter.device.files)
         rank = Process(
             pid, "app", uid, 0, True, NETWORK, (pid,), files if VERBS[0] in runtime.mapped else (), 1, runtime
         )
-        self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, (pid,), (rank,)))
+        processes = (rank, *(replace(rank, pid=next(self._pids), sockets=()) for _ in range(ranks - 1)))
+        pids = tuple(process.pid for process in processes)
+        self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, pids, processes))
         for adapter in self.adapters if rank.devices else ():
             adapter.holders.add(pid)
         return self.jobs[job_id]
@@ -150,7 +155,7 @@ class Simulation:
             outsiders=dict.fromkeys(self._analyzer.wants.outsiders & {SERVICE_PID}, self.service),
             networks={NETWORK: network},
             own_network=NETWORK,
-            names={LOCAL: "gpu01-ib", PEER: "gpu02-ib"},
+            names=self.names,
             simulated=True,
         )
 

@@ -208,3 +208,4 @@ class Snapshot(Record, frozen=True):
     jobs_over_limit: int = 0
     process: OwnProcess = OwnProcess()
     simulated: bool = False
+    node: str = ""  # if it is not this host

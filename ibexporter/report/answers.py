@@ -54,7 +54,7 @@ def answer(question: Question, snapshot: Snapshot, caller: int, shown_labels: tu
 def report_on(job: JobView, snapshot: Snapshot) -> JobReport:
     used = {row.port for row in (*job.rdma, *job.possible)}
     ports = tuple(port for port in snapshot.ports if port.id in used)
-    return JobReport(socket.gethostname(), snapshot.simulated, job, ports)
+    return JobReport(snapshot.node or socket.gethostname(), snapshot.simulated, job, ports)
 
 
 def _about_job(job_id: str, snapshot: Snapshot, caller: int) -> Answer:

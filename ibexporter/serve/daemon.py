@@ -10,13 +10,14 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ibexporter import __version__, listeners
 from ibexporter.config import Config
 from ibexporter.metrics.store import Store
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.report.trace import Trace
 from ibexporter.sampler.loop import Sampler, SamplingLoop
 from ibexporter.serve.http import UNHEALTHY_SECONDS, HttpServer
 from ibexporter.serve.local import LocalServer
@@ -28,28 +29,49 @@ HOUSEKEEPING_SECONDS = 5
 MOST_DESCRIPTORS = 65536
 
 
+def run(daemons: Sequence["Daemon"]) -> None:
+    """Only the demo has more than one."""
+    # Each counter keeps a descriptor open.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
+    gc.freeze()  # imported modules need never be searched for garbage
+
+    async def serve_all() -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        await asyncio.gather(*(daemon.serve(stopping) for daemon in daemons))
+
+    asyncio.run(serve_all())
+
+
 class Daemon:
-    def __init__(self, sampler: Sampler, config: Config, security: Security | None) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        config: Config,
+        security: Security | None,
+        tcp: Sequence[socket.socket],
+        unix: socket.socket | None,
+    ) -> None:
         self._sampler = sampler
         self._config = config
         self._security = security
+        self._tcp, self._unix = tcp, unix
         self._store = Store(config.jobs.labels)
+        self._trace = Trace()
         self._devices: list[str] | None = None
 
-    def run(self, tcp: Sequence[socket.socket], unix: socket.socket | None) -> None:
-        # Each counter keeps a descriptor open.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
-        gc.freeze()  # imported modules need never be searched for garbage
-        asyncio.run(self._serve(tcp, unix))
+    def recall(self, snapshots: Iterable[Snapshot]) -> None:
+        """From before it was started."""
+        for snapshot in snapshots:
+            self._trace.add(snapshot)
 
-    async def _serve(self, tcp: Sequence[socket.socket], unix: socket.socket | None) -> None:
-        loop = asyncio.get_running_loop()
-        stopping, sampled = asyncio.Event(), asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stopping.set)
+    async def serve(self, stopping: asyncio.Event) -> None:
+        loop, sampled, tcp, unix = asyncio.get_running_loop(), asyncio.Event(), self._tcp, self._unix
 
         def publish(snapshot: Snapshot) -> None:
+            self._trace.add(snapshot)
             self._store.publish(snapshot)
             self._announce(snapshot)
             if not sampled.is_set():
@@ -60,7 +82,7 @@ class Daemon:
         # Until there is something to serve, clients wait in the listeners' queues.
         starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
         await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-        http = HttpServer(self._store, self._config.jobs.labels, self._security)
+        http = HttpServer(self._store, self._trace, self._config.jobs.labels, self._security)
         http.start(tcp)
         socket_path = unix.getsockname() if unix else ""
         local = await LocalServer(self._store, self._config.jobs.labels).start(unix) if unix else None

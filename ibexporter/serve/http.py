@@ -17,6 +17,7 @@ from prometheus_client.exposition import gzip_accepted
 from ibexporter.metrics.exposition import choose_format
 from ibexporter.metrics.store import Store, Variant
 from ibexporter.report import overview
+from ibexporter.report.trace import Trace
 from ibexporter.serve.security import Security
 
 MOST_CONNECTIONS = 256
@@ -48,8 +49,11 @@ def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, st
 
 
 class HttpServer:
-    def __init__(self, store: Store, job_labels: Collection[str], security: Security | None) -> None:
+    def __init__(
+        self, store: Store, trace: Trace, job_labels: Collection[str], security: Security | None
+    ) -> None:
         self._store = store
+        self._trace = trace
         self._job_labels = job_labels
         self._security = security
         self._server = web.Server(

@@ -20,7 +20,7 @@ MINUTES = 5
 
 
 def scale(directory):
-    """Each node is the demo's. Its first job spans the cluster, and each of its others spans four nodes."""
+    """Each node is the demo's first. Its first job spans the cluster, and each of its others spans four nodes."""
     sampler, encoder, lock, parts = (
         DemoSampler(Config(), time.monotonic()),
         Encoder(TEXT, ()),
@@ -28,10 +28,12 @@ def scale(directory):
         [],
     )
 
+    list(sampler.warm_up())
+
     def refresh():
         body = encoder.encode(sampler.sample(time.monotonic()), compress=False)
         with lock:
-            parts[:] = re.split(rb'(?<=job_id=")(?=\d+[1-9]")', body)
+            parts[:] = re.split(rb'(?<=job_id=")(?!100")', body)
 
     class Nodes(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -75,7 +77,7 @@ def scale(directory):
         row(
             "series for each node",
             f"{prometheus.value('avg(scrape_samples_scraped)'):.0f}",
-            f"{of_jobs} of them for up to {len(TEMPLATES)} jobs",
+            f"{of_jobs} of them for up to {sum(bool(t.nodes(1)) for t in TEMPLATES)} jobs",
         )
         row(
             "Prometheus",
