@@ -26,6 +26,7 @@ from ibexporter.report.terminal import VERDICT_STYLES, Terminal, rate, table, te
 QUESTION = Question("overview")
 # Without a daemon, this many samples are enough for rates and a verdict.
 OWN_SAMPLES = 6
+STALE_SECONDS = 5
 
 
 def main(options: Namespace) -> int:
@@ -101,6 +102,8 @@ def _frame(overview: Overview, hint: str = "") -> list[Text | Table | str]:
         )
     return [
         heading,
+        *[text(f"The daemon has taken no sample for {overview.age:.0f} s.", "bold red")]
+        * (overview.age > STALE_SECONDS),
         *(text(warning, "yellow") for warning in overview.warnings),
         "",
         jobs if overview.jobs else "No jobs on this node.",

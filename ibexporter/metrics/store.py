@@ -44,18 +44,23 @@ class Store:
         self._encoding = threading.Lock()
         self._served = _Served(Snapshot())
         self._scrapers: dict[tuple[object, Variant], _Scraper] = {}
-        self.published_at: float | None = None
+        self._published_at = 0.0
 
     @property
     def snapshot(self) -> Snapshot:
         return self._served.snapshot
+
+    @property
+    def age(self) -> float:
+        """Of the snapshot, in seconds."""
+        return time.monotonic() - self._published_at
 
     def publish(self, snapshot: Snapshot) -> None:
         served, now = _Served(snapshot), time.monotonic()
         for (_, variant), scraper in list(self._scrapers.items()):
             if scraper.is_expected(now):
                 self._encode(served, variant)
-        self._served, self.published_at = served, now
+        self._served, self._published_at = served, now
 
     def ready_body(self, variant: Variant, client: object) -> bytes | None:
         """The body if it is already encoded. The client is noted, to be expected next time."""

@@ -41,6 +41,13 @@ class PortState(Record, frozen=True):
     problems: tuple[str, ...] = ()
 
 
+class LaneBytes(Record, frozen=True):
+    port: PortId
+    kind: str  # `vl`, `sl` or `priority`
+    lane: str
+    bytes: Pair
+
+
 class PortTraffic(Record, frozen=True):
     id: PortId
     bytes: MaybePair = (None, None)
@@ -49,6 +56,7 @@ class PortTraffic(Record, frozen=True):
     band_seconds: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())
     unattributed: Mapping[str, Pair] = {}
     pending: Pair = (0, 0)
+    lanes: tuple[LaneBytes, ...] = ()  # between the last two sweeps
 
 
 class CounterValues(Record, frozen=True):
@@ -63,13 +71,6 @@ class RdmaBytes(Record, frozen=True):
     attribution: str
     bytes: Pair
     rates: Rates = (0, 0)
-
-
-class LaneBytes(Record, frozen=True):
-    port: PortId
-    kind: str  # `vl`, `sl` or `priority`
-    lane: str
-    bytes: Pair
 
 
 class Delays(Record, frozen=True):

@@ -38,10 +38,12 @@ class Answer(Record, frozen=True, omit_defaults=True):
     refusal: str = ""
 
 
-def answer(question: Question, snapshot: Snapshot, caller: int, shown_labels: tuple[str, ...] = ()) -> Answer:
+def answer(
+    question: Question, snapshot: Snapshot, caller: int, shown_labels: tuple[str, ...] = (), age: float = 0
+) -> Answer:
     if question.about == "overview":
         return Answer(
-            overview=overview.summarise(snapshot, ("user", "name") if caller == 0 else shown_labels)
+            overview=overview.summarise(snapshot, ("user", "name") if caller == 0 else shown_labels, age)
         )
     if question.about == "node":
         reasons = tuple(

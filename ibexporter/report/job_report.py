@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ibexporter.analysis.job.causes.case import OPERATOR
 from ibexporter.analysis.job.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
+from ibexporter.analysis.link import lane_use
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import UNKNOWN_REASONS, Delays, Finding, JobView, Life, Requested
 from ibexporter.model.verdicts import Verdict
@@ -27,7 +28,6 @@ MEANINGS = {
     Verdict.LOCAL_ONLY: "The job runs on this node alone.",
     Verdict.IDLE: "The job has sent too little to its other nodes to judge by.",
 }
-LANES = {"vl": "VL", "sl": "SL", "priority": "priority"}
 INTERFACES = {"ipoib": "IPoIB", "roce": "RoCE NIC's IP", "ethernet": "Ethernet"}
 
 
@@ -200,7 +200,10 @@ def _facts(report: JobReport) -> list[tuple[str, str]]:
         ("Ranks", ranks if state.ranks else ""),
         ("Peers", ", ".join(job.peers)),
         ("Requested", ", ".join(requests)),
-        ("Lanes", ", ".join(f"{r.port} {LANES[r.kind]} {r.lane}: {size(sum(r.bytes))}" for r in job.lanes)),
+        (
+            "Lanes",
+            ", ".join(f"{r.port} {lane_use.NAMES[r.kind]} {r.lane}: {size(sum(r.bytes))}" for r in job.lanes),
+        ),
         ("Held up", "; ".join(map(_delays, job.delays))),
         ("Errors", errors or ("none on its links" if job.rdma else "")),
         ("Time", "; ".join(times)),

@@ -1,10 +1,15 @@
 """The node at a glance, for its page and for `top`. It holds nothing that the metrics do not."""
 
 import socket
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ibexporter.analysis.link import health, lane_use
+from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Record
-from ibexporter.model.snapshot import JobView, Rates, Snapshot
+from ibexporter.model.snapshot import JobView, PortState, PortTraffic, Rates, Snapshot
+from ibexporter.model.usage import Outsider
+from ibexporter.report import notices
+from ibexporter.report.notices import Notice
 
 STATES = {0: "nop", 1: "down", 2: "init", 3: "armed", 4: "active", 5: "active"}
 
@@ -16,7 +21,11 @@ class PortRow(Record, frozen=True):
     link_rate: float | None
     rates: Rates | None
     problems: tuple[str, ...]
-    jobs: tuple[str, ...]
+    jobs: tuple[str, ...]  # that hold it, or use its IP interface
+    capacity: float | None
+    is_sick: bool
+    users: tuple[str, ...]  # whoever has moved bytes on it, in words
+    lanes: tuple[tuple[str, float], ...]  # each with its share of the bytes
 
 
 class JobRow(Record, frozen=True):
@@ -28,6 +37,23 @@ class JobRow(Record, frozen=True):
     rdma_rates: Rates
     tcp_rates: Rates  # to the job's other nodes
     is_estimated: bool
+    possible_rates: Rates
+    use: float | None  # of its busiest link
+    findings: tuple[str, ...]
+    quiet_seconds: float | None
+
+
+class EndedRow(Record, frozen=True):
+    id: str
+    user: str
+    name: str
+    verdict: str  # of its whole life
+    detail: str
+    findings: tuple[str, ...]
+    seconds: float
+    ended_at: float
+    rdma_bytes: int  # sent
+    tcp_bytes: int
 
 
 class Overview(Record, frozen=True):
@@ -37,6 +63,9 @@ class Overview(Record, frozen=True):
     ports: tuple[PortRow, ...]
     jobs: tuple[JobRow, ...]
     warnings: tuple[str, ...]
+    notices: tuple[Notice, ...]
+    ended: tuple[EndedRow, ...]  # the latest first
+    age: float = 0  # of the sample, in seconds
 
 
 def _total(rates: Iterable[Rates]) -> Rates:
@@ -44,9 +73,16 @@ def _total(rates: Iterable[Rates]) -> Rates:
     return sum(rate[TX] for rate in listed), sum(rate[RX] for rate in listed)
 
 
-def _job_row(job: JobView, shown_labels: Collection[str]) -> JobRow:
+def _job_row(
+    job: JobView, shown_labels: Collection[str], capacities: Mapping[PortId, float | None]
+) -> JobRow:
     state = job.state
     private = state.private_labels(shown_labels)
+    uses = [
+        max(_total(row.rates for row in job.rdma if row.port == port)) / room
+        for port in {r.port for r in job.rdma}
+        if (room := capacities.get(port))
+    ]
     return JobRow(
         state.id,
         private.get("user", ""),
@@ -56,23 +92,66 @@ def _job_row(job: JobView, shown_labels: Collection[str]) -> JobRow:
         _total(row.rates for row in job.rdma),
         _total(row.rates for row in job.tcp if row.peer == "job"),
         any(row.attribution == "estimated" and any(row.rates) for row in job.rdma),
+        _total(row.rates for row in job.possible),
+        max(uses, default=None),
+        state.findings,
+        job.quiet_seconds,
     )
 
 
-def summarise(snapshot: Snapshot, shown_labels: Collection[str]) -> Overview:
+def _ended_row(job: JobView, shown_labels: Collection[str]) -> EndedRow:
+    private = job.state.private_labels(shown_labels)
+    return EndedRow(
+        job.state.id,
+        private.get("user", ""),
+        private.get("name", ""),
+        job.life.verdict.value,
+        "".join(cause.code for cause in job.life.causes[:1]),
+        tuple(finding.code for finding, _ in job.past_findings),
+        job.seconds,
+        job.state.first_seen + job.seconds,
+        sum(row.bytes[TX] for row in job.rdma),
+        sum(row.bytes[TX] for row in job.tcp if row.peer == "job"),
+    )
+
+
+def _port_row(port: PortState, traffic: PortTraffic, jobs: Sequence[JobView]) -> PortRow:
+    over_rdma = [
+        job.state.id for job in jobs if any(row.port == port.id for row in (*job.rdma, *job.possible))
+    ]
+    over_ip = [job.state.id for job in jobs if any(row.interface in port.info.netdevs for row in job.tcp)]
+    holders = (job.state.id for job in jobs if port.id in job.state.ports)
+    way = "IPoIB" if port.info.is_infiniband else "TCP"
+    has_storage = Outsider.KERNEL.value in traffic.unattributed
+    total = sum(sum(row.bytes) for row in traffic.lanes) if any(traffic.rates or ()) else 0
+    return PortRow(
+        str(port.id),
+        port.info.link_layer,
+        STATES.get(-1 if port.link.state is None else port.link.state, "unknown"),
+        port.link.rate,
+        traffic.rates,
+        port.problems + (("saturated",) if port.bytes_status == "saturated" else ()),
+        tuple(dict.fromkeys((*holders, *over_ip))),
+        health.capacity(port.link, port.info),
+        not set(port.problems).issubset(health.NOTICES),
+        (
+            *(f"job {job}" for job in over_rdma),
+            *(f"job {job} over {way}" for job in over_ip),
+            *["storage"] * has_storage,
+        ),
+        tuple(
+            (f"{lane_use.NAMES[row.kind]} {row.lane}", sum(row.bytes) / total)
+            for row in traffic.lanes
+            if total
+        ),
+    )
+
+
+def summarise(snapshot: Snapshot, shown_labels: Collection[str], age: float = 0) -> Overview:
     running = [job for job in snapshot.jobs if not job.state.ended]
-    rates = {traffic.id: traffic.rates for traffic in snapshot.traffic}
+    traffic = {port.id: port for port in snapshot.traffic}
     ports = tuple(
-        PortRow(
-            str(port.id),
-            port.info.link_layer,
-            STATES.get(-1 if port.link.state is None else port.link.state, "unknown"),
-            port.link.rate,
-            rates.get(port.id),
-            port.problems + (("saturated",) if port.bytes_status == "saturated" else ()),
-            tuple(job.state.id for job in running if port.id in job.state.ports),
-        )
-        for port in snapshot.ports
+        _port_row(port, traffic.get(port.id) or PortTraffic(port.id), running) for port in snapshot.ports
     )
     warnings = (
         *(f"{name} has gone." for name in snapshot.lost_devices),
@@ -83,5 +162,15 @@ def summarise(snapshot: Snapshot, shown_labels: Collection[str]) -> Overview:
         ),
         *(f"{name} runs processes, but none of its jobs is recognised." for name in snapshot.unrecognised),
     )
-    jobs = tuple(_job_row(job, shown_labels) for job in running)
-    return Overview(socket.gethostname(), snapshot.wall_time, snapshot.simulated, ports, jobs, warnings)
+    capacities = {port.id: row.capacity for port, row in zip(snapshot.ports, ports, strict=True)}
+    return Overview(
+        snapshot.node or socket.gethostname(),
+        snapshot.wall_time,
+        snapshot.simulated,
+        ports,
+        tuple(_job_row(job, shown_labels, capacities) for job in running),
+        warnings,
+        notices.gather(snapshot),
+        tuple(_ended_row(job, shown_labels) for job in reversed(snapshot.jobs) if job.state.ended),
+        round(age, 1),
+    )

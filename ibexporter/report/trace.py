@@ -18,7 +18,7 @@ class _Sample(NamedTuple):
 
 
 class Plots(Record, frozen=True):
-    """Each series has two rows, with a value or null for each time: a port's sent and received, a job's RDMA and TCP."""
+    """Each series has two rows, with null for a gap: a port's sent and received, or a job's RDMA and TCP."""
 
     last: int  # ask for what is after this
     times: list[float]

@@ -9,7 +9,6 @@ import os
 import resource
 import signal
 import socket
-import time
 from collections.abc import Iterable, Sequence
 
 from ibexporter import __version__, listeners
@@ -108,7 +107,7 @@ class Daemon:
     async def _keep_house(self, http: HttpServer) -> None:
         while True:
             await asyncio.sleep(HOUSEKEEPING_SECONDS)
-            if time.monotonic() - (self._store.published_at or 0) < UNHEALTHY_SECONDS:
+            if self._store.age < UNHEALTHY_SECONDS:
                 _notify_systemd("WATCHDOG=1")
             changed = await asyncio.to_thread(self._security.refresh) if self._security else False
             if changed:

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from importlib import resources
@@ -26,11 +25,16 @@ IDLE_SECONDS = 130
 HANDSHAKE_SECONDS = 10
 UNHEALTHY_SECONDS = 30
 
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
+PAGE_FILES = (
+    "index.html",
+    "page.css",
+    "page.js",
+    "plots.js",
+    "words.js",
+    "uplot/uPlot.iife.min.js",
+    "uplot/uPlot.min.css",
+)
+CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:",
     "X-Content-Type-Options": "nosniff",
@@ -152,17 +156,27 @@ class HttpServer:
                 body = store.body(variant) if is_small else await asyncio.to_thread(store.body, variant)
             return web.Response(body=body, headers=headers)
         if path in ("/-/healthy", "/-/ready"):
-            if time.monotonic() - (store.published_at or 0) > UNHEALTHY_SECONDS:
+            if store.age > UNHEALTHY_SECONDS:
                 return web.Response(status=503, text="Sampling has stopped.\n")
             return web.Response(text="OK\n")
         if path == "/overview.json":
-            summary = overview.summarise(store.snapshot, self._job_labels)
-            return web.Response(body=msgspec.json.encode(summary), content_type="application/json")
-        if path in PAGE_FILES:
-            name, content_type = PAGE_FILES[path]
+            return _json(overview.summarise(store.snapshot, self._job_labels, store.age))
+        if path == "/plots.json":
+            after = request.query.get("after", "")
+            return _json(self._trace.after(int(after) if after.isdecimal() and len(after) < 19 else 0))
+        if (name := path[1:] or "index.html") in PAGE_FILES:
             page = (resources.files("ibexporter.serve") / "page" / name).read_bytes()
+            content_type = CONTENT_TYPES[name.rpartition(".")[2]]
             return web.Response(body=page, content_type=content_type, charset="utf-8", headers=PAGE_HEADERS)
         return web.Response(status=404, text="Not found. Metrics are at /metrics.\n")
+
+
+def _json(value: object) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(value),
+        content_type="application/json",
+        headers={"Cache-Control": "no-store"},
+    )
 
 
 def _hang_up(connection: socket.socket) -> None:

@@ -53,4 +53,4 @@ class LocalServer:
             question = msgspec.json.decode(await reader.readline(), type=Question)
         except (ValueError, msgspec.DecodeError):
             return Answer(refusal="the request is malformed or too long")
-        return answer(question, self._store.snapshot, uid, self._job_labels)
+        return answer(question, self._store.snapshot, uid, self._job_labels, self._store.age)

@@ -133,15 +133,14 @@ def test_a_bad_configuration(tmp_path):
 
 
 @pytest.mark.needs("promtool")
-def test_the_demo_has_everything_in_its_first_scrape(processes):
-    running = Daemon(processes, "demo")
+def test_the_demo_has_everything_in_its_first_scrape(processes, sockets):
+    running = Daemon(processes, "demo", "--path.demo", sockets)
     metrics = running.scrape()
     assert metrics.value("ibexporter_simulated") == 1
-    assert metrics.labels("ib_port_problem", "device") == {"mlx5_7"}
+    assert metrics.labels("ib_port_problem", "device", problem="errors") == {"mlx5_7"}
     assert metrics.labels("ib_job_rdma_received_bytes_total", "attribution") == {"exclusive", "estimated"}
     assert metrics.total("ib_vl_transmitted_bytes_total") > 0
-    # For a few seconds in each half hour, the job that falls back has only just started.
-    wait_for(lambda: running.scrape().labels("ib_job_main_cause", "cause") == {"nccl_ib_disabled"})
+    assert metrics.labels("ib_job_main_cause", "cause") == {"nccl_ib_disabled"}
     result = subprocess.run(
         ["promtool", "check", "metrics"], input=fetch(f"{running.url}/metrics").read(), capture_output=True
     )

@@ -82,7 +82,7 @@ def test_every_alert_has_a_test():
 @pytest.mark.needs("shellcheck")
 def test_shell_scripts():
     result = subprocess.run(
-        ["shellcheck", *PROJECT.glob("deploy/*/*.sh"), PROJECT / ".ci/run"], capture_output=True, text=True
+        ["shellcheck", *PROJECT.glob("deploy/**/*.sh"), PROJECT / ".ci/run"], capture_output=True, text=True
     )
     assert (result.returncode, result.stdout) == (0, "")
 

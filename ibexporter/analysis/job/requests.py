@@ -26,6 +26,23 @@ FAULTS = {
     "value_invalid": "The requested value is not a number in range.",
     "variable_ignored": "The job's stack or provider does not read this variable.",
 }
+# Who can mend each, and how, in words that hold for any job.
+FIXES = {
+    "pkey_absent": (USER, "Use one of the port's keys, or ask the operator to add this one."),
+    "pkey_byte_swapped": (USER, "Swap the key's two bytes. Only DAPL 2.0.29 wanted them swapped."),
+    "pkey_limited_member": (OPERATOR, "Make the job's nodes full members."),
+    "service_level_dropped": (USER, "Ask the operator which service levels are in use."),
+    "value_invalid": (
+        USER,
+        "Give a key up to 0xffff, a service level up to 15, or a traffic class up to 255.",
+    ),
+    "variable_ignored": (USER, "Set the variable that this stack reads."),
+}
+
+
+def _fault(code: str, evidence: str, fix: str = "") -> Finding:
+    actor, general_fix = FIXES[code]
+    return Finding(code, evidence, fix or general_fix, actor)
 
 
 @dataclass(frozen=True)
@@ -118,7 +135,7 @@ def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ..
             ignored.append((variable, f"{shown} has no effect: {reason}."))
         elif number is None or number > LARGEST[variable.setting]:
             fix = f"Give a number from 0 to {LARGEST[variable.setting]}."
-            faults.append(Finding("value_invalid", f"{shown} is out of range.", fix, USER))
+            faults.append(_fault("value_invalid", f"{shown} is out of range.", fix))
         elif variable.setting == PKEY:
             key, fault = _check_key(variable, number, shown, ports)
             requested.append(
@@ -132,15 +149,11 @@ def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ..
                 Requested(variable.setting, str(number), variable.name, "" if lane is None else str(lane))
             )
             if lane == DROPPING_LANE:
-                fix = "Ask the operator which service levels are in use."
-                faults.append(Finding("service_level_dropped", f"{shown} maps to VL 15.", fix, USER))
+                faults.append(_fault("service_level_dropped", f"{shown} maps to VL 15."))
     # Sites set one value for several stacks at once. That is fine as long as one of them reads it.
     heeded = {request.setting for request in requested}
-    fix = "Set the variable that this stack reads."
     faults += [
-        Finding("variable_ignored", text, fix, USER)
-        for variable, text in ignored
-        if variable.setting not in heeded
+        _fault("variable_ignored", text) for variable, text in ignored if variable.setting not in heeded
     ]
     return tuple(requested), tuple(faults)
 
@@ -172,10 +185,9 @@ def _check_key(
         evidence = (
             f"{shown}: the port holds 0x{matching[0]:04x}, and limited members cannot talk to each other."
         )
-        return key, Finding("pkey_limited_member", evidence, "Make the job's nodes full members.", OPERATOR)
+        return key, _fault("pkey_limited_member", evidence)
     if not variable.is_index and (swapped := (number >> 8 | number << 8) & 0xFFFF) in keys:
         fix = f"Use 0x{swapped:04x}. Only DAPL 2.0.29 wanted the bytes swapped."
-        return key, Finding("pkey_byte_swapped", f"{shown}: the port holds 0x{swapped:04x}.", fix, USER)
+        return key, _fault("pkey_byte_swapped", f"{shown}: the port holds 0x{swapped:04x}.", fix)
     meaning = " is an index, and that slot is empty" if variable.is_index else " is not in the port's table"
-    fix = "Use one of the port's keys, or ask the operator to add this one."
-    return key, Finding("pkey_absent", f"{shown}{meaning}. The port holds {listed}.", fix, USER)
+    return key, _fault("pkey_absent", f"{shown}{meaning}. The port holds {listed}.")

@@ -60,7 +60,9 @@ class Totals:
 
     def fill(self, view: JobView, account: TcpAccount, now: float) -> JobView:
         tcp = {key: (total[TX], total[RX]) for key, total in account.totals.items()}
-        if now - self._rated_at >= RATE_SECONDS:
+        if now == self._rated_at:  # what the first sample brings moved before it
+            self._at_rating = dict([*self._rdma.items(), *tcp.items()])
+        elif now - self._rated_at >= RATE_SECONDS:
             self._update_rates(now, dict([*self._rdma.items(), *tcp.items()]))
         rows = [RdmaBytes(*key, amount, self._rates.get(key, (0, 0))) for key, amount in self._rdma.items()]
         return replace(

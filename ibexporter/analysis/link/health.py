@@ -20,6 +20,18 @@ PROBLEMS = {
     "congestion": "The port spends a tenth of its effort waiting for credit, paused or told to slow down.",
 }
 
+FIXES = {
+    "down": "Drain the node, and check the cable and the switch port.",
+    "no_subnet_manager": "Check that a subnet manager runs on this fabric, and see its log.",
+    "flapping": "Drain the node, and reseat or replace the cable.",
+    "below_capability": "Reseat the cable, and check the switch port's width and speed.",
+    "below_supported": "Compare it with a like node. If that is faster, reseat the cable and check the switch port.",
+    "bond_degraded": "Find the member in /proc/net/bonding, and check its cable and switch port.",
+    "below_siblings": "Reseat the cable, and check the switch port's width and speed.",
+    "pcie_limited": "Reseat the card, or move it to a wider slot.",
+    "errors": "Clean or replace the cable and its transceivers.",
+    "congestion": "Look for an oversubscribed uplink, or a slow link at the receiving end.",
+}
 # These can be how the fabric is built or used, so they do not make a link sick.
 NOTICES = ("congestion", "below_supported")
 

@@ -11,7 +11,7 @@ from ibexporter.analysis.link.traffic import Interval, Traffic
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import DeviceReading, PortReading
 from ibexporter.model.records import TX, Pair, Record
-from ibexporter.model.snapshot import CounterValues, PortState, PortTraffic
+from ibexporter.model.snapshot import CounterValues, LaneBytes, PortState, PortTraffic
 
 
 class Sweep(Record, frozen=True):
@@ -33,6 +33,7 @@ class PortHistory:
         self._slow = SlowCounters()
         self._swept_at = device.time
         self._sent_since_sweep = 0
+        self._lanes: tuple[LaneBytes, ...] = ()
         self.retry_rate = 0.0
         self.lane_kind = ""
 
@@ -79,6 +80,7 @@ class PortHistory:
             (tuple(sent.band_seconds), tuple(received.band_seconds)) if has_bands else ((), ()),
             unattributed,
             pending,
+            self._lanes,
         )
 
     def _bytes_status(self) -> str:
@@ -101,4 +103,6 @@ class PortHistory:
             if c.quantity.is_error or c.quantity in LINK_DOWNS
         }
         self.lane_kind = lane_use.kind_of(self._slow.values, self.reading.tables)
-        return Sweep(errors, lane_use.measure(self.lane_kind, advances))
+        use = lane_use.measure(self.lane_kind, advances)
+        self._lanes = tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
+        return Sweep(errors, use)

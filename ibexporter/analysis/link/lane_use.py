@@ -9,6 +9,7 @@ from ibexporter.model.hardware import Tables
 from ibexporter.model.records import RX, TX, Pair, Record, add
 
 VL, SL, PRIORITY = "vl", "sl", "priority"
+NAMES = {VL: "VL", SL: "SL", PRIORITY: "priority"}
 BYTES = {VL: counters.VL_BYTES, SL: counters.SL_BYTES, PRIORITY: counters.PRIORITY_BYTES}
 
 # Ticks of transmit wait, and seconds paused by the other end.

@@ -31,7 +31,7 @@ STALLED = Kind(
 NEVER_CONNECTED = Kind(
     "never_connected",
     "The ranks are up, but have exchanged nothing with the job's other nodes.",
-    "Mend what fits, and restart the job. `ibexporter doctor` checks each node, and any one of them can hold it up.",
+    "Any one node can hold it up, so run `ibexporter doctor` on each. Mend what is wrong, and restart the job.",
     USER,
 )
 SICK_LINK = Kind(
@@ -61,7 +61,7 @@ IDLE_RAILS = Kind(
 SHARED_SLOT = Kind(
     "shared_slot",
     "The job's ports are on one card, whose PCIe slot is full before they are.",
-    "Use one port of each card, and have the operator cable them so.",
+    "Cable one port of each card, and have jobs use those.",
     OPERATOR,
 )
 NOISY_NEIGHBOUR = Kind(
