@@ -104,3 +104,11 @@ def test_a_bad_gid_index(tree):
     tree.device(link_layer="Ethernet", **addresses, **types)
     assert "Index 1 is routable" in complaints(tree, NCCL_IB_GID_INDEX="0")["warn", "speed"]
     assert not complaints(tree, NCCL_IB_GID_INDEX="1")
+
+
+@pytest.mark.parametrize(
+    "setting", [{"I_MPI_FABRICS": "shm:tcp"}, {"I_MPI_DAPL_PROVIDER": "ofa-v2-mlx4_0-1"}]
+)
+def test_a_setting_that_only_an_old_intel_mpi_obeys_is_a_warning(tree, setting):
+    tree.device()
+    assert next(iter(setting)) in complaints(tree, **setting)["warn", "settings"]

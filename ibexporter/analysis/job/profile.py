@@ -67,10 +67,13 @@ def ucx_avoids_devx(settings: Mapping[str, str]) -> bool:
     is_off = settings.get("UCX_IB_MLX5_DEVX", "").lower() in ("n", "no", "0", "off")
     uses_verbs = is_off or "rcqp" not in settings.get("UCX_IB_MLX5_DEVX_OBJECTS", "rcqp").lower()
     # DC targets are not listed however they are made.
-    transports = settings.get("UCX_TLS", "all")
-    names = {name.lstrip("\\").partition(":")[0] for name in transports.removeprefix("^").split(",")}
-    names_dc = not names.isdisjoint(("all", "ib", "dc", "dc_x", "dc_mlx5"))
-    return uses_verbs and names_dc == transports.startswith("^")
+    return uses_verbs and not ucx_allows(settings.get("UCX_TLS", "all"), ("dc", "dc_x", "dc_mlx5"))
+
+
+def ucx_allows(setting: str, aliases: Sequence[str]) -> bool:
+    """Whether UCX_TLS lets through the RDMA transport that goes by these names."""
+    names = {name.lstrip("\\").partition(":")[0] for name in setting.removeprefix("^").split(",")}
+    return names.isdisjoint(("all", "ib", *aliases)) == setting.startswith("^")
 
 
 def stacks_of(runtime: Runtime) -> tuple[str, ...]:

@@ -12,7 +12,16 @@ HCA_VARIABLES = ("MV2_IBA_HCA", "MVP_IBA_HCA")
 
 def _is_before_2019(case: Case) -> bool:
     """Since then Intel MPI has only libfabric, and ignores the older ways to choose a fabric."""
-    return case.uses(INTEL_MPI) and not case.library("libfabric")
+    return case.uses(INTEL_MPI) and (not case.library("libfabric") or bool(_doubt_version(case)))
+
+
+def _doubt_version(case: Case) -> str:
+    """With both DAPL and libfabric at hand, it could be either."""
+    return (
+        "mpirun --version, which is before 2019"
+        if case.library("libdat") and case.library("libfabric")
+        else ""
+    )
 
 
 def _name_the_provider(case: Case) -> Sequence[str]:
@@ -28,7 +37,12 @@ def _name_the_provider(case: Case) -> Sequence[str]:
     return [f"export FI_PROVIDER={provider}"] * bool(case.library(needed))
 
 
-@rule("Intel MPI is told to use TCP.", "Remove the setting.", commands=clear(*FABRIC_VARIABLES))
+@rule(
+    "Intel MPI is told to use TCP.",
+    "Remove the setting.",
+    commands=clear(*FABRIC_VARIABLES),
+    doubt=_doubt_version,
+)
 def intel_mpi_forced_tcp(case: Case) -> str | None:
     fabrics, preferences, device = (case.get(name).lower() for name in FABRIC_VARIABLES)
     # In `a:b`, b is the fabric between nodes.
@@ -44,6 +58,7 @@ def intel_mpi_forced_tcp(case: Case) -> str | None:
     "The DAPL provider names a port that is absent or down.",
     "Name an entry of dat.conf whose port is active. `ibexporter doctor` checks them.",
     commands=clear("I_MPI_DAPL_PROVIDER"),
+    doubt=_doubt_version,
 )
 def dapl_provider_unmatched(case: Case) -> str | None:
     match = re.fullmatch(

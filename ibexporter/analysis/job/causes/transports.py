@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
-from ibexporter.analysis.job.profile import OPEN_MPI
+from ibexporter.analysis.job.profile import OPEN_MPI, ucx_allows
 from ibexporter.model.snapshot import PortState
 
 # The names by which UCX_TLS can choose each transport.
@@ -71,14 +71,11 @@ def _name_ports(case: Case) -> Sequence[str]:
 )
 def ucx_forced_tcp(case: Case) -> str | None:
     setting = case.get("UCX_TLS")
-    names = [item.lstrip("\\").partition(":")[0] for item in setting.removeprefix("^").split(",")]
     transports = [
         *VERBS_TRANSPORTS,
         *(own for driver in case.drivers for own in OWN_TRANSPORTS.get(driver, ())),
     ]
-    lacks_rdma = all(
-        {"all", "ib", *aliases}.isdisjoint(names) != setting.startswith("^") for aliases in transports
-    )
+    lacks_rdma = not any(ucx_allows(setting, aliases) for aliases in transports)
     return f"The ranks have {case.show('UCX_TLS')}." if setting and lacks_rdma and _has_ucx(case) else None
 
 
@@ -110,9 +107,9 @@ def ucx_devices_unmatched(case: Case) -> str | None:
     commands=clear(*PROVIDER_VARIABLES),
 )
 def libfabric_forced_tcp(case: Case) -> str | None:
+    usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
     for variable in PROVIDER_VARIABLES:
         setting = case.get(variable).lower().replace(";", ",")
-        usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
         if usable and not any(selects(setting, name) for name in usable) and case.carries("libfabric"):
             return f"The ranks have {case.show(variable)}."
     return None
