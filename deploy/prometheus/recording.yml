@@ -59,13 +59,6 @@ groups:
           count_values by (cluster, instance, job_id) ("run",
             max by (cluster, instance, job_id) (ib_job_first_seen_timestamp_seconds)
           )
-      - record: run:ib_job_bytes:sum
-        expr: |
-          sum by (cluster, instance, job_id, path) (max by (cluster, instance, job_id, path, device, port, interface) (
-            label_replace(ib_job_rdma_transmitted_bytes_total, "path", "rdma_$1", "attribution", "(.+)")
-            or label_replace(ib_job_tcp_transmitted_bytes_total, "path", "tcp_$1", "peer", "(.+)")
-          ))
-          * on (cluster, instance, job_id) group_left (run) topk by (cluster, instance, job_id) (1, run:ib_job:info)
       - record: job_id:ib_life_start:first
         expr: |
           min by (cluster, job_id) (last_over_time(job_id:ib_life_start:first[5m]))
@@ -101,3 +94,105 @@ groups:
         expr: |
           group by (cluster, job_id, life, partition, array_id, user, account, name) (run:ib_job:last{measure="record_info"})
           * time()
+
+  # Groups run side by side, so what `report` does not read is kept out of the one above.
+  - name: ibexporter-bytes
+    rules:
+      # It finds the run itself: another group's answer could be older than a restart.
+      - record: run:ib_job_bytes:sum
+        expr: |
+          sum by (cluster, instance, job_id, path) (max by (cluster, instance, job_id, path, device, port, interface) (
+            label_replace(ib_job_rdma_transmitted_bytes_total, "path", "rdma_$1", "attribution", "(.+)")
+            or label_replace(ib_job_tcp_transmitted_bytes_total, "path", "tcp_$1", "peer", "(.+)")
+          ))
+          * on (cluster, instance, job_id) group_left (run) count_values by (cluster, instance, job_id) ("run",
+            max by (cluster, instance, job_id) (ib_job_first_seen_timestamp_seconds)
+          )
+
+  # A few numbers for each life, as `report` works them out, so that the list of jobs reads nothing of each node.
+  - name: ibexporter-summaries
+    rules:
+      - record: life:ib_job:summary
+        labels: {measure: start}
+        expr: |
+          group by (cluster, job_id, life) (life:ib_job:one)
+          * on (cluster, job_id) group_left () min by (cluster, job_id) (job_id:ib_life_start:first)
+      - record: life:ib_job:summary
+        labels: {measure: running}
+        expr: |
+          group by (cluster, job_id, life) (life:ib_job:one and on (cluster, job_id) job_id:ib_nodes:count)
+          or 0 * group by (cluster, job_id, life) (life:ib_job:one)
+      - record: life:ib_job:summary
+        labels: {measure: end}
+        expr: |
+          group by (cluster, job_id, life) (life:ib_job:summary{measure="running"} == 1) * time()
+          or max by (cluster, job_id, life) (run:ib_job:last{measure="ended_timestamp_seconds"})
+      - record: life:ib_job:summary
+        labels: {measure: nodes}
+        expr: |
+          count by (cluster, job_id, life) (
+            group by (cluster, job_id, life, instance) (run:ib_job:last{measure="record_info"})
+          )
+      # On each node, the verdicts that held for over a tenth of the time in which there was traffic to judge.
+      - record: life:ib_job_verdict:one
+        expr: |
+          group by (cluster, job_id, life, verdict) (
+            sum by (cluster, job_id, life, instance, verdict) (run:ib_job:last{measure="transport_seconds_total"})
+            unless sum by (cluster, job_id, life, instance, verdict) (run:ib_job:last{measure="transport_seconds_total"})
+            <= on (cluster, job_id, life, instance) group_left () 0.1 * sum by (cluster, job_id, life, instance) (
+              run:ib_job:last{measure="transport_seconds_total", verdict=~"tcp_fallback|mixed|rdma|tcp_by_design"}
+            )
+          )
+      # The gravest of them, as a number: with a label, a verdict that no longer holds would stay in the list.
+      - record: life:ib_job:summary
+        labels: {measure: verdict}
+        expr: |
+          min by (cluster, job_id, life) (
+            1 * life:ib_job_verdict:one{verdict="tcp_fallback"}
+            or 2 * life:ib_job_verdict:one{verdict="mixed"}
+            or 3 * life:ib_job_verdict:one{verdict="rdma"}
+            or 4 * life:ib_job_verdict:one{verdict="tcp_by_design"}
+            or 5 * life:ib_job_verdict:one{verdict="unknown"}
+            or 6 * life:ib_job_verdict:one{verdict="local_only"}
+            or 7 * life:ib_job_verdict:one{verdict="idle"}
+          )
+      - record: life:ib_job:summary
+        labels: {measure: received}
+        expr: |
+          sum by (cluster, job_id, life) (
+            max without (replica, prometheus_replica) (run:ib_job:last{measure="rdma_received_bytes_total"})
+          )
+      # The bytes that its links could have carried in one direction while it ran.
+      - record: life:ib_job:summary
+        labels: {measure: room}
+        expr: |
+          sum by (cluster, job_id, life) (
+            sum by (cluster, job_id, life, instance, run) (
+              max without (replica, prometheus_replica) (run:ib_job:last{measure="link_rate_bytes_per_second"})
+            )
+            * sum by (cluster, job_id, life, instance, run) (
+              max without (replica, prometheus_replica) (run:ib_job:last{measure="transport_seconds_total"})
+            )
+          )
+      - record: life:ib_job:summary
+        labels: {measure: mean_use}
+        expr: |
+          max by (cluster, job_id, life) (
+            life:ib_job:sum{measure="rdma_transmitted_bytes_total"} or life:ib_job:summary{measure="received"}
+          )
+          / max by (cluster, job_id, life) (life:ib_job:summary{measure="room"})
+      - record: life:ib_job:summary
+        labels: {measure: possible_mean_use}
+        expr: |
+          sum by (cluster, job_id, life) (max without (replica, prometheus_replica) (
+            life:ib_job:sum{measure=~"rdma_transmitted_bytes_total|rdma_transmitted_possible_bytes_total"}
+          ))
+          / max by (cluster, job_id, life) (life:ib_job:summary{measure="room"})
+          and on (cluster, job_id, life) life:ib_job:sum{measure="rdma_transmitted_possible_bytes_total"}
+      - record: life:ib_job:summary
+        labels: {measure: peak_use}
+        expr: |
+          max by (cluster, job_id, life) (
+            run:ib_job:last{measure="rdma_peak_bytes_per_second"}
+            / ignoring (measure) run:ib_job:last{measure="link_rate_bytes_per_second"}
+          )

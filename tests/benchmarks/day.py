@@ -15,6 +15,7 @@ from tests.support.monitoring import Prometheus
 from tests.support.processes import Processes
 
 DAY, BLOCK, STEP, KEPT = 86_400, 7200, 15, 300
+SUMMARY = "life:ib_job:summary"
 COMMANDS = (
     "report 1",
     "report 1 --json",
@@ -51,6 +52,13 @@ def job(job_id, nodes, rails, start, end, cause=""):
         (count, {"measure": FALLBACK, "cause": cause}) if cause else (rate * count * rails, {"measure": SENT})
     )
     yield from (series(SUMS, start, end + KEPT, pace, **life, **labels) for pace, labels in totals)
+    summary = {"start": start, "nodes": count, "verdict": 1 if cause else 3}
+    summary |= {} if cause else {"received": rate * count, "mean_use": rate / 5e10, "peak_use": rate / 2.5e10}
+    for measure, value in summary.items():
+        yield series(SUMMARY, start, end + KEPT, 0, value, **life, measure=measure)
+    yield series(SUMMARY, start, end, 1, start, **life, measure="end")
+    yield series(SUMMARY, start, end, 0, 1, **life, measure="running")
+    yield series(SUMMARY, end, end + KEPT, 0, 0, **life, measure="running")
     yield series("job_id:ib_nodes:count", start, end, 0, count, job_id=job_id, verdict=verdict)
     yield series("job_id:ib_job_info:one", start, end, 0, 1, job_id=job_id, user=user)
     yield series(
@@ -95,11 +103,10 @@ def everything(end):
         yield series("ib_devices", end - BLOCK, end, 0, 8, **place)
         yield series("ib_port_info", end - BLOCK, end, 0, 1, **place, **port)
         yield series("ib_job_info", end - BLOCK, end, 0, 1, **place, job_id=1)
-        yield series("ib_rate_bytes_per_second", start, end, 0, 5e10, **place, **port)
+        yield series("ib_job_record_info", end - BLOCK, end, 0, 1, **place, job_id=1)
+        yield series("ib_rate_bytes_per_second", end - BLOCK, end, 0, 5e10, **place, **port)
+        yield series("ib_job_link_rate_bytes_per_second", start, end, 0, 5e10, **place, **port, job_id=1)
         yield series("ib_job_rdma_transmitted_bytes_total", start, end, 2e6, **place, **port, job_id=1)
-        yield series(
-            "run:ib_job_bytes:sum", start, end, 2e6, **place, job_id=1, run=start, path="rdma_exclusive"
-        )
 
 
 def write_block(directory, end, block):

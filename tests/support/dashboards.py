@@ -4,7 +4,10 @@ import json
 import re
 import time
 
+import yaml
+
 from tests.support.building import PROJECT
+from tests.support.daemon import Daemon
 
 
 def dashboards():
@@ -14,6 +17,26 @@ def dashboards():
     }
 
 
+def demo_cluster(processes, directory, nodes, cluster="demo", labels=()):
+    """Starts it, and returns how to scrape it."""
+    directory.mkdir()
+    (directory / "config.yml").write_text(yaml.safe_dump({"jobs": {"labels": list(labels)}}))
+    Daemon(
+        processes,
+        "demo",
+        "--nodes",
+        str(nodes),
+        "--path.demo",
+        directory,
+        "--config.file",
+        directory / "config.yml",
+    )
+    (scraping,) = yaml.safe_load((directory / "prometheus.yml").read_text())["scrape_configs"]
+    for node in scraping["static_configs"]:
+        node["labels"]["cluster"] = cluster
+    return scraping | {"job_name": f"ibexporter-{cluster}"}
+
+
 def fill(query, values):
     filled = re.sub(r"\$([a-z_]+)", lambda match: values[match[1]], query)
     assert "${" not in filled
@@ -21,6 +44,10 @@ def fill(query, values):
 
 
 def choices(prometheus, variable, values):
+    if variable["type"] == "textbox":
+        return prometheus.api(
+            "label/job_id/values", **{"match[]": fill('ib_job_info{cluster="$cluster"}', values)}
+        )
     selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", fill(variable["query"], values)).groups()
     return prometheus.api(f"label/{label}/values", **{"match[]": selector})
 
@@ -41,7 +68,7 @@ def selections(prometheus, variables, values):
 
 
 def query_variables(dashboard):
-    return [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
+    return [variable for variable in dashboard["templating"]["list"] if variable["type"] != "datasource"]
 
 
 def run(prometheus, target, values, seconds, step, end=None):
