@@ -174,6 +174,13 @@ def test_a_job_gets_every_lane_of_a_port_that_is_its_own():
     )
 
 
+def test_ipoib_on_another_lane_is_not_a_lone_jobs():
+    node = Node(lanes=4)
+    ucx(node, "A", 20 * GB, 1)
+    node.flow(KERNEL, GB, kind=Kind.IPOIB, message=2044)
+    assert [row.lane for row in node.play().view("A").lanes] == ["1"]
+
+
 def test_waiting_is_shown_for_the_job_whose_lane_waited():
     node = Node(lanes=4)
     ucx(node, "A", 10 * GB, 1, held_up=0.01, jitter=0)

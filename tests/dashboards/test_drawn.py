@@ -170,7 +170,7 @@ def test_a_healthy_job_and_its_odd_node(show):
         assert view.level("Lanes", f"VL 1 {word}") == near(true_rate("train-llm"), 0.15)
         assert view.level("Packets", word) == near(true_rate("train-llm") / 4096, 0.4)
         assert view.level("Mean packet size", word) == near(4096, 0.3)
-    assert {line[:4] for line in view.lines["Lanes"]} <= {"VL 0", "VL 1"}
+    assert {line[:4] for line in view.lines["Lanes"]} == {"VL 1"}
     assert view.level("Utilisation by node", "median") == near(0.8)
     assert view.level("Utilisation by node", "quietest") == near(0.8 * ODD_NODES_PART, 0.1)
     assert view.level("Nodes by verdict", "On RDMA") == NODES

@@ -193,8 +193,10 @@ class LaneSplit:
         given, lane = period.given[job], dict(self._borne_out).get(job)
         on_lanes = reduce(add, use.bytes.values(), NOTHING)
         lanes = {lane: _least(given, use.bytes[lane])} if lane in use.bytes and lane else {}
+        is_on_one_lane = sum(map(sum, lanes.values())) >= (1 - AGREEMENT) * sum(given)
         if (
             use.kind == VL
+            and not is_on_one_lane
             and sum(given) >= OWN_PORT * sum(on_lanes)
             and sum(map(any, period.given.values())) == 1
         ):
