@@ -1,6 +1,4 @@
 PYTHON ?= python3
-# For packages: the Python version on the nodes.
-NODE_PYTHON ?= 3.11
 BIN := .venv/bin
 
 .PHONY: run demo cluster test lint stacks dashboards lab benchmark generate wheel deb rpm
@@ -43,7 +41,7 @@ wheel: .venv/development
 	$(BIN)/python -m build --wheel
 
 deb rpm: wheel
-	$(BIN)/python deploy/packages/build.py $@ dist/*.whl --python $(NODE_PYTHON) $(ARGS)
+	$(BIN)/python deploy/packages/build.py $@ dist/*.whl $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

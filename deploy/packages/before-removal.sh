@@ -8,7 +8,3 @@ if [ "$1" = remove ] || [ "$1" = 0 ]; then
     fi
     systemctl disable ibexporter.service
 fi
-# During an upgrade, rpm runs this after the new version has compiled its own.
-if [ "$1" != 1 ]; then
-    find /usr/lib/ibexporter -name __pycache__ -prune -exec rm -r {} +
-fi

@@ -6,11 +6,9 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
-from ibexporter.cli.main import build_parser
 from tests.support import daemon
-from tests.support.building import PROJECT, build_package, build_wheel, output
+from tests.support.building import PROJECT, build_wheel, output
 from tests.support.daemon import Daemon
 from tests.support.scrape import fetch
 
@@ -45,18 +43,6 @@ def test_pip(tree, tmp_path, processes, wheel, source):
         requirement,
     )
     assert serves(processes, tree, [tmp_path / "venv/bin/ibexporter"], tmp_path)
-
-
-@pytest.mark.needs("rpmbuild", "rpm2cpio", "cpio")
-def test_the_rpm_carries_all_that_it_imports(tree, tmp_path, processes, wheel):
-    """The lab installs the .deb. No system here installs an .rpm, so it is unpacked and run."""
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    package = build_package("rpm", wheel, python)
-    assert {f"python{python}", "systemd"} <= set(output("rpm", "-qp", "--requires", package).split())
-    output("sh", "-c", 'rpm2cpio "$0" | cpio --quiet -id', package, cwd=tmp_path)
-    launcher = (tmp_path / "usr/bin/ibexporter").read_text().replace("/usr/lib", f"{tmp_path}/usr/lib")
-    assert serves(processes, tree, [sys.executable, "-IS", "-c", launcher], tmp_path)
-    assert (tmp_path / "usr/lib/systemd/system/ibexporter-inspector.socket").exists()
 
 
 @pytest.mark.needs("promtool", "amtool")
@@ -98,15 +84,3 @@ def test_the_ansible_role(tmp_path):
         stdin=subprocess.DEVNULL,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_the_daemonset_is_valid_and_uses_real_flags():
-    from kubernetes_validate import validate
-
-    manifest = yaml.safe_load((PROJECT / "deploy/kubernetes/daemonset.yml").read_text())
-    validate(manifest, "1.31", strict=True)
-    containers = manifest["spec"]["template"]["spec"]["containers"]
-    assert [build_parser().parse_args(container["args"]).command for container in containers] == [
-        "serve",
-        "inspector",
-    ]

@@ -33,7 +33,7 @@ def lab():
         disk = image.cached_image()
         lab = cluster.Cluster(Path(name))
         wheel = build_wheel(lab.share)
-        build_package("deb", wheel, (disk / "python").read_text())
+        build_package("deb", wheel)
         shutil.copytree(PROJECT / "systemd", lab.share / "systemd", dirs_exist_ok=True)
 
         cluster.enter_private_network()

@@ -83,7 +83,6 @@ def build(target, dependencies):
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     output(*download, "--python-version", python.strip(), "--dest", root / "wheels", *dependencies)
     output("env", "-i", "PATH=/usr/sbin:/usr/bin", "chroot", root, "sh", "-ec", CUSTOMISE)
-    (target / "python").write_text(python.strip())
     shutil.copy(next(root.glob("boot/vmlinuz-*")), target / "kernel")
     shutil.copy(next(root.glob("boot/initrd.img-*")), target / "initrd")
     output("mke2fs", "-q", "-t", "ext4", "-d", root, target / "disk", "6G")
@@ -91,7 +90,7 @@ def build(target, dependencies):
 
 
 def cached_image():
-    """The directory holding `kernel`, `initrd`, `disk`, and `python` with the guests' Python version."""
+    """The directory holding `kernel`, `initrd` and `disk`."""
     dependencies = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
     recipe = shlex.join([*PACKAGES, *KERNEL[SUITE], *dependencies, CUSTOMISE])
     image = CACHE / f"{SUITE}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"

@@ -16,7 +16,5 @@ def build_wheel(directory):
     return next(directory.glob("*.whl"))
 
 
-def build_package(kind, wheel, python):
-    return Path(
-        output(sys.executable, PROJECT / "deploy/packages/build.py", kind, wheel, "--python", python).strip()
-    )
+def build_package(kind, wheel, *options):
+    return Path(output(sys.executable, PROJECT / "deploy/packages/build.py", kind, wheel, *options).strip())
