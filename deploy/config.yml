@@ -26,6 +26,12 @@ exempt:
   directory: ""
   everything: false
 
+kubernetes:  # where to watch this node's pods; in a pod, nothing needs setting
+  url: ""
+  node: ""
+  token_file: /var/run/secrets/kubernetes.io/serviceaccount/token
+  ca_file: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
+
 prometheus:  # for `report`, `jobs` and the epilog; the daemon does not use it
   url: ""
   cluster: ""

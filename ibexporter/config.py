@@ -88,10 +88,24 @@ class Prometheus(Section, frozen=True):
             raise ValueError("key_file needs cert_file")
 
 
+class Kubernetes(Section, frozen=True):
+    """In a pod, the defaults do."""
+
+    url: str = ""
+    node: str = ""
+    token_file: str = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+    ca_file: str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
+
+    def __post_init__(self) -> None:
+        if self.url and not re.fullmatch(r"https://[\w.:\[\]-]+/?", self.url):
+            raise ValueError(f"url: {self.url!r} is not of the form https://host:port")
+
+
 class Config(Section, frozen=True):
     devices: Devices = Devices()
     sampling: Sampling = Sampling()
     jobs: Jobs = Jobs()
     peers: Peers = Peers()
     exempt: Exempt = Exempt()
+    kubernetes: Kubernetes = Kubernetes()
     prometheus: Prometheus = Prometheus()

@@ -8,6 +8,7 @@ from ibexporter.analysis.examination import Examination
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
+from ibexporter.analysis.tcp.peers import Site
 from ibexporter.model.observation import Observation, Wants
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
 from ibexporter.model.workload import JobReading
@@ -32,10 +33,13 @@ class Analyzer:
         self.wants = Wants()
         self.finished: list[JobView] = []  # in the last update
 
+    def reconfigure(self, peers: config.Peers) -> None:
+        self._networks.site = Site(peers)
+
     def update(self, observation: Observation) -> Snapshot:
         now = observation.time
         gone = self._follow_jobs(observation)
-        self._devices.keep(observation.present)
+        self._devices.keep(observation.present, observation.excluded)
         self._attribution.update(observation, self._devices, self._jobs, self._for_credit)
         self._networks.update(observation, self._devices, self._jobs.values())
         ports = self._devices.port_states(now)
@@ -90,7 +94,7 @@ class Analyzer:
         if not networks <= watched.keys():
             obstacle = "network_namespace" if observation.own_network in watched else "sockets_unreadable"
         is_read = not obstacle and any(watched[network] for network in networks)
-        job.update(NodeView(now, ports, has_adapter, is_read, obstacle), has_ended)
+        job.update(NodeView(now, ports, has_adapter, observation.own_network, is_read, obstacle), has_ended)
 
     def _follow_jobs(self, observation: Observation) -> list[JobTracker]:
         """Returns the jobs that have just ended."""

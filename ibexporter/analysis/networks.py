@@ -14,7 +14,7 @@ from ibexporter.model.observation import Observation
 
 class Networks:
     def __init__(self, peers: config.Peers) -> None:
-        self._site = Site(peers)
+        self.site = Site(peers)
         self._ledgers: dict[int, TcpLedger] = {}
         self._by_inode: dict[int, tuple[TcpAccount, Role]] = {}
         self._by_cgroup: dict[int, TcpAccount] = {}
@@ -34,7 +34,7 @@ class Networks:
         for network, reading in readings.items():
             around = Surroundings(
                 reading.time,
-                self._site,
+                self.site,
                 observation.names,
                 reading.addresses,
                 fabric,

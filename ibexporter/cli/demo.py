@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
-from msgspec.structs import replace
 
 from ibexporter import listeners
 from ibexporter.cli.main import PORT
@@ -30,12 +29,7 @@ def main(options: Namespace) -> int:
     if not 1 <= options.nodes <= MOST_NODES:
         raise UsageError(f"--nodes: give a number from 1 to {MOST_NODES}")
     start_logging(options.log_level)
-    # Nobody's privacy is at stake, so jobs have their names unless a file says otherwise.
-    config = (
-        load_config(options)
-        if options.config_file
-        else replace(Config(), jobs=Jobs(("user", "account", "name")))
-    )
+    config = _config(options)
     security = Security(options.web_config_file) if options.web_config_file else None
     directory = Path(options.demo or place.usual())
     place.make(directory)
@@ -51,8 +45,13 @@ def main(options: Namespace) -> int:
     (directory / place.URL_FILE).unlink(missing_ok=True)
     (directory / "prometheus.yml").write_text(yaml.safe_dump(_prometheus_config(addresses)))
     log.info("Prometheus can scrape this demo with --config.file=%s", directory / "prometheus.yml")
-    daemon.run(daemons)
+    daemon.run(daemons, lambda: _config(options))
     return 0
+
+
+def _config(options: Namespace) -> Config:
+    """Nobody's privacy is at stake, so jobs have their names unless a file says otherwise."""
+    return load_config(options) if options.config_file else Config(jobs=Jobs(("user", "account", "name")))
 
 
 def _prometheus_config(addresses: Mapping[str, str]) -> dict[str, object]:

@@ -16,6 +16,7 @@ from ibexporter.report import archive
 from ibexporter.report.prometheus import PATIENCE_SECONDS, Client
 from ibexporter.report.story import read_story
 from ibexporter.report.story_records import Story
+from ibexporter.schedulers import flux
 
 SYSTEM_CONFIG = "/etc/ibexporter/config.yml"
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -59,4 +60,4 @@ def look_up(client: Client, job_id: str, cluster: str, since: str = USUAL_SEARCH
     now = time.time()
     moment = parse_time("--at", at, now) if at else None
     start = min(parse_time("--since", since, now), moment or now, now - 1)
-    return read_story(client, *archive.find(client, job_id, cluster, start, now, moment))
+    return read_story(client, *archive.find(client, flux.plain_id(job_id), cluster, start, now, moment))

@@ -8,7 +8,7 @@ import msgspec
 
 from ibexporter.inspector import service
 from ibexporter.inspector.protocol import Reply, Request
-from ibexporter.kernel import network
+from ibexporter.kernel import network, pod_logs
 from ibexporter.kernel.processes import ProcessReader
 
 
@@ -19,6 +19,8 @@ def main(options: Namespace) -> int:
 def _answer(procfs: str, data: bytes) -> tuple[Reply, list[socket.socket]]:
     try:
         request = msgspec.json.decode(data, type=Request)
+        if request.pod:
+            return Reply(pod_name=pod_logs.pod_name(*request.pod)), []
         reply = Reply(ProcessReader(procfs).read_all(request.versions))
         return reply, network.open_sockets_of(procfs, request.network_of) if request.network_of else []
     except (OSError, msgspec.DecodeError) as error:

@@ -16,13 +16,14 @@ from ibexporter.kernel.files import as_text
 from ibexporter.model.verdicts import Verdict
 from ibexporter.report import job_report
 from ibexporter.report.answers import Answer, JobReport, Question
+from ibexporter.schedulers import flux
 
 MOST_SAMPLES = 11
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 
 
 def main(options: Namespace) -> int:
-    job_id = options.job_id or next(filter(None, map(os.environ.get, JOB_VARIABLES)), "")
+    job_id = flux.plain_id(options.job_id or _own_job())
     question = Question("job", as_text(job_id)[:256])
     answer = asking.ask_daemon(question, options) or _watch(question, options)
     if not answer.job:
@@ -33,6 +34,12 @@ def main(options: Namespace) -> int:
         return report.main(Namespace(**vars(options) | {"job_id": job_id}))
     job_report.show(with_own_files(answer.job), sys.stdout, options.json)
     return job_report.EXIT_STATUS.get(answer.job.job.life.verdict, 0)
+
+
+def _own_job() -> str:
+    job_id = next(filter(None, map(os.environ.get, JOB_VARIABLES)), "")
+    index = os.environ.get("LSB_JOBINDEX", "0")
+    return f"{job_id}[{index}]" if index != "0" and job_id == os.environ.get("LSB_JOBID") else job_id
 
 
 def with_own_files(report: JobReport) -> JobReport:

@@ -109,7 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(
         command="serve", config_file="", sysfs="/sys", procfs="/proc", log_level="info", socket=None, inspector="",
-        umad="", nodes=1, demo="",
+        umad="", nodes=1, check=False, demo="",
         addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
         prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
         limit=None, csv=False,
@@ -129,6 +129,9 @@ def build_parser() -> argparse.ArgumentParser:
         dest="umad",
         metavar="FILE",
         help="read InfiniBand lanes through the umad helper's socket",
+    )
+    parser.add_argument(
+        "--config.check", dest="check", action="store_true", help="check the files named, and exit"
     )
     for name, help_text in COLLECTORS.items():
         parser.add_argument(

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ibexporter import listeners
 from ibexporter.cli.main import DEFAULT_SOCKET, PORT
-from ibexporter.cli.setup import build_setup, start_logging
+from ibexporter.cli.setup import build_setup, load_config, start_logging
 from ibexporter.errors import UsageError
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.serve import daemon
@@ -18,6 +18,9 @@ def main(options: Namespace) -> int:
     setup = build_setup(options)
     start_logging(options.log_level)
     security = Security(options.web_config_file) if options.web_config_file else None
+    if options.check:
+        print("The configuration is valid.")
+        return 0
     tcp = [listeners.listen_tcp(address) for address in options.addresses or [f":{PORT}"]]
     unix = listeners.listen_unix(options.socket) if options.socket else None
     # Only a daemon that watches the real node speaks for it.
@@ -26,5 +29,7 @@ def main(options: Namespace) -> int:
             unix = listeners.listen_unix(DEFAULT_SOCKET)
         except UsageError as error:
             log.info("%s; `job` and `top` will sample for themselves", error)
-    daemon.run([daemon.Daemon(NodeSampler(setup), setup.config, security, tcp, unix)])
+    daemon.run(
+        [daemon.Daemon(NodeSampler(setup), setup.config, security, tcp, unix)], lambda: load_config(options)
+    )
     return 0

@@ -58,6 +58,9 @@ class DemoSampler(Simulation):
     def sample_traffic(self, now: float, patience: float) -> None:
         """The simulation moves in whole samples."""
 
+    def reconfigure(self, config: Config) -> None:
+        self._analyzer.reconfigure(config.peers)
+
     def sample(self, now: float) -> Snapshot:
         snapshot, seconds = self.tick(now - self.now), now - self._began
         due = {job: t for job, t in running(seconds) if self._index in t.nodes(self._cluster_size)}

@@ -8,7 +8,7 @@ import msgspec
 
 from ibexporter.inspector.datagrams import PortReader
 from ibexporter.inspector.protocol import PortReply, PortRequest, Reply, Request
-from ibexporter.kernel import network
+from ibexporter.kernel import network, pod_logs
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.records import Record
 from ibexporter.model.workload import Process
@@ -29,6 +29,11 @@ class Inspector:
         if not self._path:
             return ProcessReader(self._procfs).read_all(versions)
         return self._ask(Request(dict(versions)))[0].processes if versions else []
+
+    def pod_name(self, directory: str, uid: str) -> tuple[str, str]:
+        if not self._path:
+            return pod_logs.pod_name(directory, uid)
+        return self._ask(Request(pod=(directory, uid)))[0].pod_name
 
     def open_network(self, pid: int) -> list[socket.socket]:
         if not self._path:

@@ -9,6 +9,7 @@ from ibexporter.model.records import Record
 from ibexporter.model.workload import Process
 
 Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
+PodUid = Annotated[str, Meta(pattern="^[0-9a-f-]{32,36}$")]
 
 LARGEST_REQUEST = 1 << 20
 
@@ -16,10 +17,12 @@ LARGEST_REQUEST = 1 << 20
 class Request(Record, frozen=True):
     versions: dict[Pid, int] = {}  # the processes to read, and the version that the daemon has of each
     network_of: Pid | None = None
+    pod: tuple[str, PodUid] | None = None  # the folder of pods' logs, and the pod to name
 
 
 class Reply(Record, frozen=True):
     processes: list[Process] = []
+    pod_name: tuple[str, str] = ("", "")
     error: str = ""
 
 

@@ -37,8 +37,9 @@ def read_title(procfs: str, pid: int) -> str:
 
 
 def read_cgroups(procfs: str, pid: int) -> list[str]:
-    """Its path in each hierarchy."""
-    return [line.split(":", 2)[-1] for line in read_text(f"{procfs}/{pid}/cgroup").splitlines()]
+    """Its path in each hierarchy. From inside a container, only the end of it shows."""
+    lines = read_text(f"{procfs}/{pid}/cgroup").splitlines()
+    return [re.sub(r"^(/\.\.)+", "", line.split(":", 2)[-1]) for line in lines]
 
 
 class ProcessTable:

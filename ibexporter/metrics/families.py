@@ -89,6 +89,7 @@ JOB_PROBLEM = _family("ib_job_port_problem_seconds_total", "job_id device port p
                       "Time for which a port had a problem, while the job used it or was on TCP.")
 JOB_ERRORS = _family("ib_job_link_errors_total", "job_id device port counter", "Errors on a port while it used it.")
 JOB_NODES = _family("ib_job_nodes", "job_id", "How many nodes the job says it has.")
+JOB_POD = _family("ib_job_pod_info", "job_id pod", "1 for each of a Kubernetes workload's pods on the node.")
 JOB_PORT = _family("ib_job_port_info", "job_id device port", "1 where the job holds the port.")
 JOB_TRANSPORT = _family("ib_job_transport", "job_id verdict", "1 for the job's current verdict.")
 JOB_UNKNOWN = _family("ib_job_unknown_reason", "job_id reason", "1 for what makes the verdict unknown.")
@@ -114,6 +115,7 @@ JOB_TCP = _pair("ib_job_tcp_{}_bytes_total", "job_id peer interface",
 
 BUILD = _family("ibexporter_build_info", "version python_version", "The exporter's version.")
 SIMULATED = _family("ibexporter_simulated", "", "1 if the data is made up, as under `ibexporter demo`.")
+RELOADED = _family("ibexporter_config_last_reload_successful", "", "0 if the last configuration was refused.")
 SAMPLED = _family("ibexporter_sample_timestamp_seconds", "", "When the data being served was sampled.")
 SOURCE_SUCCESS = _family("ibexporter_source_success", "source device", "Whether the source's last read worked.")
 SOURCE_STALE = _family("ibexporter_source_stale", "source device", "1 while a read has hung for over 10 seconds.")

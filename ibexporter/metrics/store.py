@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,12 +38,16 @@ class _Served:
 class Store:
     """Written by the sampler's thread and read by the event loop."""
 
-    def __init__(self, job_labels: Collection[str]) -> None:
-        self._encoders = {form: Encoder(form, job_labels) for form in (TEXT, OPENMETRICS)}
+    def __init__(self, job_labels: tuple[str, ...]) -> None:
+        self.show_labels(job_labels)
         self._encoding = threading.Lock()
         self._served = _Served(Snapshot())
         self._scrapers: dict[tuple[object, Variant], _Scraper] = {}
         self._published_at = 0.0
+
+    def show_labels(self, job_labels: tuple[str, ...]) -> None:
+        self.job_labels = job_labels
+        self._encoders = {form: Encoder(form, job_labels) for form in (TEXT, OPENMETRICS)}
 
     @property
     def snapshot(self) -> Snapshot:

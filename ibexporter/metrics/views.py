@@ -144,6 +144,7 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
         rows[f.JOB_TRANSPORT].append(((job.id, job.verdict.value), 1))
         rows[f.JOB_UNKNOWN] += [((job.id, job.unknown_reason), 1)] if job.unknown_reason else []
         rows[f.JOB_FINDING] += [((job.id, code), 1) for code in job.findings]
+        rows[f.JOB_POD] += [((job.id, pod), 1) for pod in job.pods]
         rows[f.JOB_PORT] += [((job.id, *port), 1) for port in job.ports]
         rows[f.JOB_CAUSE] += [((job.id, cause.code), 1) for cause in job.causes]
         rows[f.JOB_MAIN_CAUSE] += [
@@ -204,6 +205,7 @@ def exporter(snapshot: Snapshot) -> Series:
     sources = [((source.name, source.device), source) for source in snapshot.sources]
     process = snapshot.process
     rows: dict[Family, Rows] = {
+        f.RELOADED: [((), int(not snapshot.has_refused_config))],
         f.SAMPLED: [((), round(snapshot.wall_time, 3))],
         f.SOURCE_SUCCESS: [(labels, int(source.success)) for labels, source in sources],
         f.SOURCE_STALE: [(labels, int(source.stale)) for labels, source in sources],

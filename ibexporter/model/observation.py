@@ -42,6 +42,7 @@ class Observation(Record, frozen=True):
     jobs_over_limit: int = 0
     process: OwnProcess = OwnProcess()
     simulated: bool = False
+    excluded: frozenset[str] = frozenset()  # devices that the configuration leaves out
 
 
 class Wants(Record, frozen=True):

@@ -20,6 +20,7 @@ UNKNOWN_REASONS = {
     "sockets_unreadable": "TCP sockets cannot be listed. That takes a live procfs and the tcp_diag module.",
     "network_namespace": "The job has its own network namespace. Entering it takes CAP_SYS_ADMIN.",
     "traffic_unattributable": "The job holds a port whose traffic cannot be measured, or cannot be told from others'.",
+    "device_in_pod": "The pod has an RDMA device that the host cannot see. Only shared netns mode shows it.",
     "too_large": "The job has more processes, descriptors or memory maps than are read.",
     "no_rank": "No MPI or NCCL rank ran on this node for long enough to be seen.",
 }
@@ -143,6 +144,7 @@ class JobState(Record, frozen=True):
     requested: tuple[Requested, ...] = ()
     request_faults: tuple[Finding, ...] = ()
     findings: tuple[str, ...] = ()
+    pods: tuple[str, ...] = ()
 
     def private_labels(self, shown: Collection[str]) -> dict[str, str]:
         """Those that the site has opted in to."""
@@ -209,4 +211,5 @@ class Snapshot(Record, frozen=True):
     jobs_over_limit: int = 0
     process: OwnProcess = OwnProcess()
     simulated: bool = False
+    has_refused_config: bool = False
     node: str = ""  # if it is not this host

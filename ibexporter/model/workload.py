@@ -63,6 +63,14 @@ def count(text: str) -> int | None:
     return int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
 
 
+class Pods(Record, frozen=True):
+    """A Kubernetes workload's part on this node."""
+
+    names: tuple[str, ...] = ()
+    have_siblings: bool = False  # it is of a kind whose pods work together
+    service_ports: frozenset[int] = frozenset()  # those that they declare
+
+
 class JobReading(Record, frozen=True):
     id: str
     scheduler: str
@@ -81,3 +89,4 @@ class JobReading(Record, frozen=True):
     predates: bool = False
     # Why its processes cannot be read, if they cannot.
     obstacle: str = ""
+    pods: Pods | None = None

@@ -198,6 +198,7 @@ def _facts(report: JobReport) -> list[tuple[str, str]]:
         ("Packets", "; ".join(packets)),
         ("Sharing", _sharing(report)),
         ("Ranks", ranks if state.ranks else ""),
+        ("Pods", ", ".join(state.pods)),
         ("Peers", ", ".join(job.peers)),
         ("Requested", ", ".join(requests)),
         (
@@ -242,6 +243,7 @@ def _flat(report: JobReport) -> dict[str, object]:
         "stacks": state.stacks,
         "ranks": state.ranks,
         "ranks_on_shared_memory": state.ranks_on_shared_memory,
+        "pods": state.pods,
         "peers": job.peers,
         "rdma": [
             {

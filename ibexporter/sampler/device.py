@@ -18,7 +18,7 @@ from ibexporter.model.records import Record
 from ibexporter.model.usage import Usage, Watch
 from ibexporter.sampler import planes
 from ibexporter.sampler.polling import CounterFiles, take_errors
-from ibexporter.sampler.port import Options, PortSampler
+from ibexporter.sampler.port import Options, PortSampler, SweepTimers
 from ibexporter.sampler.port_files import Location
 from ibexporter.sampler.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
@@ -44,7 +44,7 @@ class DeviceSampler:
         self._path = f"{sysfs.path}/class/infiniband/{name}"
         self._options = options
         self._descriptions = Timer(DESCRIPTION_INTERVAL)
-        self._sweeps, self._full_sweeps = Timer(options.counter_interval), Timer(options.quiet_interval)
+        self._sweeps = SweepTimers(options)
         self._layout: object = None
         self._driver = UNKNOWN
         self._device = Device(name)
@@ -60,13 +60,18 @@ class DeviceSampler:
     def describe_again(self) -> None:
         self._descriptions.expire()
 
+    def retime(self, options: Options) -> None:
+        self._options = options
+        for timers in (self._sweeps, *(port.sweeps for port in self._ports)):
+            timers.retime(options)
+
     def read(self, now: float, request: Request) -> DeviceReading:
         if self._descriptions.due(now):
             self._describe(now)
         self._usage = self._policy.survey() if self._policy and request.count_users else None
         failed_reads = 0
-        if self._files.files and self._sweeps.due(now):
-            if self._files.sweep(now, self._full_sweeps.due(now)):
+        if self._files.files and self._sweeps.usual.due(now):
+            if self._files.sweep(now, self._sweeps.full.due(now)):
                 self._counters = dict(self._files.values)
             failed_reads += take_errors(self._files.files.values())
         for port in self._ports:

@@ -43,9 +43,20 @@ class DeviceSet:
         self._devices: dict[str, _Device] = {}
         self._table_reads = Timer(TABLES_INTERVAL)
         self.present: frozenset[str] = frozenset()
+        self.excluded: frozenset[str] = frozenset()
         # Whether the last readings suggest that some process has opened or closed a device.
         self.users_changed = False
         self.new_users: set[int] = set()
+
+    def reconfigure(self, config: Config, options: Options) -> None:
+        self._selection, self._budget, self._options = (
+            config.devices,
+            config.sampling.queue_pairs_per_second,
+            options,
+        )
+        for device in self._devices.values():
+            device.sampler.retime(options)
+        self._follow(self._listed or {entry: device.inode for entry, device in self._devices.items()})
 
     @property
     def announces_users(self) -> bool:
@@ -97,12 +108,14 @@ class DeviceSet:
         before, self._devices = self._devices, {}
         for entry, inode in sorted(listed.items()):
             name = as_text(entry)
+            if not self._selection.wants(name):
+                continue
             if name in before and before[name].inode == inode:
                 self._devices[name] = before[name]
-            elif self._selection.wants(name):
-                if not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
-                    self._listed = {}  # a dangling link: look again next time
-                    continue
+            elif not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
+                self._listed = {}  # a dangling link: look again next time
+            else:
                 sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
                 self._devices[name] = _Device(inode, sampler, Source("device", name))
         self.present = frozenset(self._devices)
+        self.excluded = frozenset(name for name in map(as_text, listed) if not self._selection.wants(name))

@@ -9,11 +9,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.cgroups import CgroupTree, subdirectories
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import ProcessTable
-from ibexporter.schedulers import SCHEDULERS, flux, slurm
+from ibexporter.sampler.claims import Claims
+from ibexporter.sampler.pods import PodWatch
+from ibexporter.schedulers import SCHEDULERS, flux, pbs, slurm
 from ibexporter.schedulers.base import Found, Job, Scheduler
+from ibexporter.schedulers.kubernetes import KUBERNETES
 
 MOST_JOBS = 1024
 MOST_DIRECTORIES = 20_000
@@ -35,9 +39,18 @@ class _Walk:
 
 
 class JobFinder:
-    def __init__(self, tree: CgroupTree, procfs: str, patterns: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tree: CgroupTree,
+        procfs: str,
+        inspector: Inspector,
+        pods: PodWatch,
+        patterns: Sequence[str] = (),
+    ) -> None:
         self._tree = tree
         self._procfs = procfs
+        self._pods = pods
+        self._claims = Claims(inspector)
         self._schedulers = (*(Scheduler("custom", re.compile(f"(?:{p})$")) for p in patterns), *SCHEDULERS)
         self._table = ProcessTable(procfs)
         self._homes: set[str] = set()
@@ -47,7 +60,9 @@ class JobFinder:
         self._unrecognised: dict[str, int] = {}
 
     def find(self, now: float) -> Found:
-        jobs = self._jobs_in_cgroups(now)
+        in_cgroups = self._jobs_in_cgroups(now)
+        jobs = [job for job in in_cgroups if job.scheduler is not KUBERNETES]
+        jobs += self._pods.group([job for job in in_cgroups if job.scheduler is KUBERNETES], now)
         # A node runs one batch scheduler, so any job of one shows that its layout is known.
         if any(not job.scheduler.hosts_others for job in jobs):
             self._without_cgroups, self._unrecognised = [], {}
@@ -139,15 +154,21 @@ class JobFinder:
     def _scan_processes(self, now: float) -> None:
         self._table.refresh()
         processes = self._table.processes
-        has_cgroups = any(slurm.SLURM.home.search(home) for home in self._homes)
-        # Without cgroups, Slurm's jobs must be found almost as promptly as with them.
-        longest = 3 if any(status.name == "slurmd" for status in processes.values()) else LONGEST_PAUSE
+        has_cgroups = any(
+            s.home.search(home) for s in (slurm.SLURM, pbs.PBS, pbs.TORQUE) for home in self._homes
+        )
+        # Without cgroups, jobs must be found almost as promptly as with them.
+        longest = (
+            3 if any(status.name in ("slurmd", pbs.MOM) for status in processes.values()) else LONGEST_PAUSE
+        )
         self._next_scan = now + (
             LONGEST_PAUSE if has_cgroups else min(len(processes) / PROCESSES_PER_SECOND, longest)
         )
         self._without_cgroups = (
             [] if has_cgroups else list(slurm.jobs_without_cgroups(self._procfs, self._table))
         )
+        if not has_cgroups and (tasks := pbs.tasks(self._table)):
+            self._without_cgroups += pbs.jobs_without_cgroups(self._claims.of(tasks, now), self._table)
 
         names = OTHER_SUPERVISORS | {name: s.name for s in reversed(SCHEDULERS) for name in s.supervisors}
         recognised = {pid for job in self._without_cgroups for pid in job.pids}

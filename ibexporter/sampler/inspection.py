@@ -16,7 +16,7 @@ from ibexporter.kernel.procfs import read_status
 from ibexporter.model.records import Record
 from ibexporter.model.workload import Hints, JobReading, Process, Runtime
 from ibexporter.sampler.workers import STALE_SECONDS
-from ibexporter.schedulers.base import Job, Place
+from ibexporter.schedulers.base import Job, Place, Scheduler
 
 # Ranks mostly have the same settings and libraries, or one set for each rail.
 MOST_RUNTIMES = 512
@@ -33,13 +33,13 @@ class Inspected(Record, frozen=True):
 
 
 class Inspection:
-    def __init__(self, tree: CgroupTree, place: Place, inspector: Inspector, exempt: config.Exempt) -> None:
+    def __init__(self, tree: CgroupTree, procfs: str, inspector: Inspector, settings: config.Config) -> None:
         self._tree = tree
-        self._place = place
+        self._place = Place(procfs, lambda uid: inspector.pod_name(self.settings.jobs.pod_logs, uid))
         self._inspector = inspector
-        self._exempt = exempt
+        self.settings = settings
         self._lock = threading.Lock()
-        self._under_way: dict[int, tuple[int, float]] = {}  # by thread: for which user, and since when
+        self._under_way: dict[int, tuple[object, float]] = {}  # by thread: for which user, and since when
 
     def read(self, job: Job, before: JobReading) -> Inspected:
         scheduler = job.scheduler
@@ -50,18 +50,19 @@ class Inspection:
         if not members.pids and not members.supervisors:
             return Inspected(None)
         job_id = before.id or scheduler.resolve_id(job.name, members, self._place)
-        before = replace(before, id=job_id, pids=members.pids, cgroup_ids=members.cgroup_ids)
+        before = replace(before, id=job_id, pids=members.pids, cgroup_ids=members.cgroup_ids, pods=job.pods)
         statuses = (read_status(self._place.procfs, pid) for pid in members.pids[:8])
         uid = before.uid or next((status.uid for status in statuses if status and status.uid), 0)
-        now = time.monotonic()
+        # On Kubernetes, a namespace is the nearest thing to a user.
+        reader, now = job.name.partition("/")[0] if job.pods else uid, time.monotonic()
         with self._lock:
-            others = [began for user, began in self._under_way.values() if user == uid]
+            others = [began for user, began in self._under_way.values() if user == reader]
             if len(others) >= MOST_READS_PER_USER:
                 is_stuck = now - max(others) > STALE_SECONDS
                 return Inspected(
                     replace(before, obstacle="processes_stuck") if is_stuck else before, postponed=True
                 )
-            self._under_way[threading.get_ident()] = (uid, now)
+            self._under_way[threading.get_ident()] = (reader, now)
         try:
             return Inspected(self._read_processes(job, members, before))
         finally:
@@ -75,9 +76,10 @@ class Inspection:
             fresh = self._inspector.read(
                 {pid: known[pid].version if pid in known else 0 for pid in members.pids}
             )
+            trusted = Hints() if before.processes else scheduler.trusted_hints(job.name, self._place)
         except HelperUnreachable:
             return replace(before, obstacle="inspector_unreachable")
-        processes = _with_runtimes([p for p in fresh if p.uid or p.name not in scheduler.supervisors], known)
+        processes = _with_runtimes([p for p in fresh if not _is_supervisor(p, scheduler)], known)
 
         # The scheduler may start something of root's in the job, with none of the job's variables.
         own = (
@@ -88,14 +90,18 @@ class Inspection:
         uids = [uid for uid in (before.uid, *(process.uid for process in own)) if uid is not None]
         uid = next(filter(None, uids), 0) if uids else None
         user = before.user if uid == before.uid else _user_name(uid)
-        hints = before.hints
-        if not before.processes:
-            hints = _merge(hints, scheduler.trusted_hints(job.name, self._place))
+        if job.pods:  # its containers choose their own users, who are not the node's
+            uid, user = 0, ""
+        hints = _merge(before.hints, trusted)
         for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
             hints = _merge(hints, scheduler.hints(runtime.environment))
-        owned = [process for process in processes if uid in (process.uid, None)]
+        owned = [process for process in processes if job.pods or uid in (process.uid, None)]
         unreadable = bool(owned) and not any(process.readable for process in owned)
-        hidden = bool(members.pids) and not fresh and before.uid is None
+        hidden = (
+            bool(members.pids)
+            and not fresh
+            and (before.uid is None or (bool(job.pods) and not before.processes))
+        )
         prefix = scheduler.step_prefix
         return replace(
             before,
@@ -115,14 +121,24 @@ class Inspection:
 
     def _is_exempt(self, job_id: str, uid: int | None, user: str) -> bool:
         """Only by what the job cannot forge."""
-        exempt = self._exempt
-        if exempt.everything or job_id in exempt.jobs or not {user, str(uid)}.isdisjoint(exempt.users):
+        exempt = self.settings.exempt
+        if (
+            exempt.everything
+            or job_id in exempt.jobs
+            or (user and not {user, str(uid)}.isdisjoint(exempt.users))
+        ):
             return True
         try:
             marker = os.lstat(f"{exempt.directory}/{job_id}") if exempt.directory and job_id else None
         except OSError:
             return False
         return marker is not None and marker.st_uid in (0, os.getuid())
+
+
+def _is_supervisor(process: Process, scheduler: Scheduler) -> bool:
+    return process.name in scheduler.supervisors and (
+        not process.uid or _user_name(process.uid) == scheduler.service_user
+    )
 
 
 def _with_runtimes(fresh: Sequence[Process], known: Mapping[int, Process]) -> tuple[Process, ...]:

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
+from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.kernel.procfs import read_cgroups
 from ibexporter.model.networking import Socket
 from ibexporter.model.observation import SourceStatus
@@ -39,6 +40,8 @@ class _Entry:
     is_empty: bool = False
     prompted: bool = False
     prompts: int = 0  # in a row
+    # A node has many pods that have nothing to do with the fabric. They stay out of sight until one does.
+    is_shown: bool = True
 
     def is_due(self, now: float, jobs: int) -> bool:
         cost = min(self.source.duration, LONGEST_COST)
@@ -46,6 +49,14 @@ class _Entry:
         if self.prompted:
             backed_off = cost * min((2 << self.prompts) - 1, 1 / PROMPTED_SHARE)
             return waited >= min(backed_off, max(PROMPTED_PAUSE, 20 * cost))
+        # Nothing announces that a launcher has started ranks in a pod whose sockets are not watched.
+        if (
+            not self.is_shown
+            and self.job.pods
+            and self.job.pods.have_siblings
+            and waited >= max(3, cost / PROMPTED_SHARE)
+        ):
+            return True
         # A young job is still starting its ranks.
         young = max(
             (now - max(self.first_seen, self.young_since)) / 2,
@@ -57,7 +68,7 @@ class _Entry:
 class JobSampler:
     def __init__(self, find: Callable[[float], Found], inspection: Inspection, procfs: str) -> None:
         self._procfs = procfs
-        self._find = find
+        self.find = find
         self._inspection = inspection
         self._source: Source[Found] = Source("jobs")
         self._entries: dict[tuple[str, str, int], _Entry] = {}
@@ -68,8 +79,12 @@ class JobSampler:
     def may_have_jobs(self) -> bool:
         return self.found is None or bool(self._entries)
 
+    @property
+    def may_show_jobs(self) -> bool:
+        return self.found is None or any(entry.is_shown for entry in self._entries.values())
+
     def start(self, workers: Workers, now: float) -> None:
-        workers.start(self._source, partial(self._find, now), now)
+        workers.start(self._source, partial(self.find, now), now)
 
     def collect(self, now: float) -> None:
         found = self._source.take()
@@ -79,7 +94,9 @@ class JobSampler:
         for job in found.jobs:
             key = (job.scheduler.name, job.name, job.run)
             blank = JobReading("", job.scheduler.name, job.run, predates=self.found is None)
-            entry = self._entries[key] = before.get(key) or _Entry(job, blank, now, prompted=True)
+            entry = self._entries[key] = before.get(key) or _Entry(
+                job, blank, now, prompted=True, is_shown=not job.pods
+            )
             entry.prompted |= entry.job != job
             if job.steps - entry.job.steps:  # as if it were a new job
                 entry.young_since, entry.prompts = now, 0
@@ -111,6 +128,10 @@ class JobSampler:
                 if any(cgroup.endswith(above) for cgroup in entry.job.cgroups):
                     entry.reading = replace(entry.reading, pids=(*entry.reading.pids, pid))
 
+    def read_all_again(self) -> None:
+        for entry in self._entries.values():
+            entry.prompted, entry.prompts = True, 0
+
     def start_inspections(self, workers: Workers, now: float) -> None:
         for entry in self._entries.values():
             self._take(entry)
@@ -129,7 +150,7 @@ class JobSampler:
                 entry.reading = replace(entry.reading, id=entry.job.name if is_settled else "")
             if entry.source.is_stale(now) and entry.reading.obstacle != "processes_stuck":
                 entry.reading = replace(entry.reading, obstacle="processes_stuck")
-            if entry.reading.id and not entry.is_empty:
+            if entry.reading.id and entry.is_shown and not entry.is_empty:
                 readings.append(entry.reading)
         return readings
 
@@ -159,3 +180,4 @@ class JobSampler:
             if reading and reading != entry.reading:
                 self._errors += reading.obstacle == "inspector_unreachable"
                 entry.reading = replace(reading, id=entry.reading.id or reading.id)
+                entry.is_shown = entry.is_shown or may_use_fabric(reading.processes)

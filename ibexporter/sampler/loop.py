@@ -4,9 +4,11 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from ibexporter.config import Config
 from ibexporter.model.snapshot import JobView, Snapshot
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ class Sampler(Protocol):
     def finished(self) -> list[JobView]: ...
     def sample(self, now: float) -> Snapshot: ...
     def sample_traffic(self, now: float, patience: float) -> None: ...
+    def reconfigure(self, config: Config) -> None: ...
 
 
 class SamplingLoop:
@@ -26,11 +29,16 @@ class SamplingLoop:
         self._sampler = sampler
         self._beats = round(INTERVAL / traffic_seconds)  # in each interval
         self._publish = publish
+        self._configs: deque[Config] = deque(maxlen=1)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+
+    def reconfigure(self, config: Config) -> None:
+        """It takes effect with the next sample."""
+        self._configs.append(config)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -42,6 +50,11 @@ class SamplingLoop:
         while True:
             now = time.monotonic()
             try:
+                if self._configs and beat >= next_full:
+                    config = self._configs.pop()
+                    self._beats = round(INTERVAL / config.sampling.traffic_seconds)
+                    origin, step, beat, next_full = now, INTERVAL / self._beats, 0, 0
+                    self._sampler.reconfigure(config)
                 if beat >= next_full:
                     next_full = (beat // self._beats + 1) * self._beats
                     self._publish(self._sampler.sample(now))

@@ -19,10 +19,11 @@ from ibexporter.sampler.jobs import JobSampler
 from ibexporter.sampler.names import NameSampler
 from ibexporter.sampler.outsiders import OutsiderSampler
 from ibexporter.sampler.own_process import OwnProcessReader
+from ibexporter.sampler.pods import PodWatch
 from ibexporter.sampler.port import Options
 from ibexporter.sampler.sockets import SocketSampler
 from ibexporter.sampler.workers import Workers
-from ibexporter.schedulers.base import Found, Place
+from ibexporter.schedulers.base import Found
 
 # How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
 PATIENCE, FIRST_PATIENCE = 0.4, 3
@@ -41,25 +42,15 @@ class Setup:
 
 class NodeSampler:
     def __init__(self, setup: Setup, find_jobs: Callable[[float], Found] | None = None) -> None:
-        config, sampling = setup.config, setup.config.sampling
-        options = Options(
-            setup.collectors,
-            sampling.counters_seconds,
-            max(sampling.quiet_counters_seconds, sampling.counters_seconds),
-            setup.clock,
-            UmadHelper(setup.sysfs.path, setup.umad_socket),
-        )
-        tree = CgroupTree(setup.sysfs)
-        inspector = Inspector(setup.procfs.path, setup.inspector_socket)
-        inspection = Inspection(
-            tree, Place(setup.procfs.path, config.jobs.pod_logs), inspector, config.exempt
-        )
-        if not find_jobs:
-            finder = JobFinder(tree, setup.procfs.path, config.jobs.cgroup_patterns)
-            find_jobs = finder.find if "jobs" in setup.collectors else lambda now: Found()
+        self._setup, config = setup, setup.config
+        self._umad = UmadHelper(setup.sysfs.path, setup.umad_socket)
+        self._tree = CgroupTree(setup.sysfs)
+        inspector = self._inspector = Inspector(setup.procfs.path, setup.inspector_socket)
+        self._inspection = Inspection(self._tree, setup.procfs.path, inspector, config)
+        self._pods = PodWatch(config.kubernetes)
         self._workers = Workers()
-        self._devices = DeviceSet(setup.sysfs, setup.procfs, config, options)
-        self._jobs = JobSampler(find_jobs, inspection, setup.procfs.path)
+        self._devices = DeviceSet(setup.sysfs, setup.procfs, config, self._options(config))
+        self._jobs = JobSampler(find_jobs or self._finder(config), self._inspection, setup.procfs.path)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
         self._outsiders = OutsiderSampler(inspector)
@@ -71,6 +62,15 @@ class NodeSampler:
     @property
     def finished(self) -> list[JobView]:
         return self._analyzer.finished
+
+    def reconfigure(self, config: Config) -> None:
+        """Between two samples. Everything that has been counted stays."""
+        if config.kubernetes != self._pods.settings:
+            self._pods = self._pods.succeeded_by(config.kubernetes)
+        self._devices.reconfigure(config, self._options(config))
+        self._inspection.settings, self._jobs.find = config, self._finder(config)
+        self._jobs.read_all_again()
+        self._analyzer.reconfigure(config.peers)
 
     def sample_traffic(self, now: float, patience: float) -> None:
         """Between samples: the byte counters alone, for finer peaks."""
@@ -87,7 +87,7 @@ class NodeSampler:
         jobs.collect(now)
         devices.start(workers, now, wants, jobs.may_have_jobs)
         jobs.start(workers, now)
-        sockets.start(workers, now, jobs.may_have_jobs)
+        sockets.start(workers, now, jobs.may_show_jobs)
         self._outsiders.start(workers, now, wants.outsiders)
         self._names.start(workers, now, wants.names)
         workers.wait(patience)
@@ -112,6 +112,7 @@ class NodeSampler:
             *jobs.statuses(now),
             *sockets.statuses(now),
             self._names.status(now),
+            *self._pods.statuses(any(job.pods for job in job_readings)),
         ]
         return self._analyzer.update(
             Observation(
@@ -119,6 +120,7 @@ class NodeSampler:
                 wall_time=time.time(),
                 devices=readings,
                 present=devices.present,
+                excluded=devices.excluded,
                 jobs=job_readings,
                 outsiders=self._outsiders.runtimes,
                 networks=networks,
@@ -137,3 +139,15 @@ class NodeSampler:
 
     def close(self) -> None:
         self._workers.close()
+        self._pods.close()
+
+    def _options(self, config: Config) -> Options:
+        usual, quiet = config.sampling.counters_seconds, config.sampling.quiet_counters_seconds
+        return Options(self._setup.collectors, usual, max(quiet, usual), self._setup.clock, self._umad)
+
+    def _finder(self, config: Config) -> Callable[[float], Found]:
+        if "jobs" not in self._setup.collectors:
+            return lambda now: Found()
+        return JobFinder(
+            self._tree, self._setup.procfs.path, self._inspector, self._pods, config.jobs.cgroup_patterns
+        ).find

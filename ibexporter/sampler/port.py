@@ -31,6 +31,10 @@ class SweepTimers:
         self.usual, self.full = Timer(options.counter_interval), Timer(options.quiet_interval)
         self.done = 0
 
+    def retime(self, options: Options) -> None:
+        self.usual.retime(options.counter_interval)
+        self.full.retime(options.quiet_interval)
+
     def is_full(self, now: float) -> bool:
         """Counts a sweep. The second is a full one too, to learn early which counters move."""
         self.done += 1

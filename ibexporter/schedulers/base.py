@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ibexporter.kernel.cgroups import Members
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Hints
+from ibexporter.model.workload import Hints, Pods
 
 NOWHERE = re.compile("(?!)")
 
@@ -15,7 +15,8 @@ class Place(Record, frozen=True):
     """Where a job's trusted details can be looked up."""
 
     procfs: str
-    pod_logs: str
+    # The namespace and name of the pod with this UID.
+    pod_name: Callable[[str], tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Scheduler:
     step_prefix: str = ""
     # Programs that have children only while they run jobs.
     supervisors: tuple[str, ...] = ()
+    # Whom its supervisors run as, if not root.
+    service_user: str = ""
     # Whether another scheduler may run inside one of its jobs.
     hosts_others: bool = False
     tidy_id: Callable[[str], str] = str
@@ -49,6 +52,7 @@ class Job(Record, frozen=True):
     cgroups: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
     steps: frozenset[str] = frozenset()
+    pods: Pods | None = None
 
 
 class Found(Record, frozen=True):

@@ -1,10 +1,18 @@
-"""OpenPBS and PBS Professional with the cgroup hook, and Torque."""
+"""OpenPBS, PBS Professional and Torque, with cgroups or without."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from ibexporter.kernel.files import list_directory, read_text
+from ibexporter.kernel.procfs import ProcessTable
 from ibexporter.model.workload import Hints, count
-from ibexporter.schedulers.base import Scheduler
+from ibexporter.schedulers.base import Job, Place, Scheduler
+
+MOM = "pbs_mom"
+TORQUE_HOME = "/var/spool/torque"
+# It has a line for each rank.
+LARGEST_NODE_FILE = 32 << 20
 
 _HOME = r"/(?:[^/]+\.service/jobid|pbspro\.slice)"
 _ID = r"(?P<id>\d[^/]*?)(?<!\.orphan)"
@@ -16,7 +24,6 @@ def _unescape(name: str) -> str:
 
 
 def _hints(environment: Mapping[str, str]) -> Hints:
-    # The node list is in a file at a path that the job chooses, so it is not read.
     return Hints(
         nodes=count(environment.get("PBS_NUM_NODES", "")),
         name=environment.get("PBS_JOBNAME", ""),
@@ -25,19 +32,56 @@ def _hints(environment: Mapping[str, str]) -> Hints:
     )
 
 
+def _node_files() -> str:
+    """Where the MOM keeps them. PBS_NODEFILE is the job's to change, so it is not followed."""
+    text = read_text(os.environ.get("PBS_CONF_FILE", "/etc/pbs.conf"), limit=1 << 16)
+    settings = dict(re.findall(r"^(PBS_(?:MOM_)?HOME)=(\S+)", text, re.MULTILINE))
+    return f"{settings.get('PBS_MOM_HOME') or settings.get('PBS_HOME') or TORQUE_HOME}/aux"
+
+
+def _nodes(name: str, place: Place) -> Hints:
+    hosts = dict.fromkeys(read_text(f"{_node_files()}/{name.partition('@')[0]}", LARGEST_NODE_FILE).split())
+    return Hints(len(hosts), (",".join(hosts),)) if hosts else Hints()
+
+
 PBS = Scheduler(
     "pbs",
     job=re.compile(rf"{_HOME}/(?:pbspro-)?{_ID}(?:\.slice)?$"),
     home=re.compile(f"{_HOME}$"),
-    supervisors=("pbs_mom",),
+    supervisors=(MOM,),
     tidy_id=_unescape,
     hints=_hints,
+    trusted_hints=_nodes,
 )
 
 TORQUE = Scheduler(
     "torque",
     job=re.compile(f"/torque/{_ID}$"),
     home=re.compile("/torque$"),
-    supervisors=("pbs_mom",),
+    supervisors=(MOM,),
     hints=_hints,
+    trusted_hints=_nodes,
 )
+
+
+def tasks(table: ProcessTable) -> list[int]:
+    """Without cgroups, a job is whatever descends from the users' processes that root's MOM has started."""
+    processes = table.processes
+    return [
+        pid
+        for pid, status in processes.items()
+        if status.uid and (parent := processes.get(status.parent)) and (parent.name, parent.uid) == (MOM, 0)
+    ]
+
+
+def jobs_without_cgroups(claims: Mapping[int, str], table: ProcessTable) -> Iterator[Job]:
+    """`claims` has each task's PBS_JOBID. That can be forged, so two users' tasks are never one job."""
+    real = set(list_directory(_node_files()))
+    jobs: dict[str, dict[int, list[int]]] = {}
+    for pid, job_id in claims.items():
+        if job_id in real:
+            jobs.setdefault(job_id, {}).setdefault(table.processes[pid].uid, []).append(pid)
+    for job_id, users in jobs.items():
+        for uid, pids in users.items():
+            name = job_id if len(users) == 1 else f"{job_id}@{uid}"
+            yield Job(PBS, name, run=0, pids=(*pids, *table.descendants(pids)))

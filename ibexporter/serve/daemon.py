@@ -9,10 +9,14 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
 
 from ibexporter import __version__, listeners
 from ibexporter.config import Config
+from ibexporter.errors import UsageError
 from ibexporter.metrics.store import Store
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import JobView, Snapshot
@@ -28,17 +32,28 @@ HOUSEKEEPING_SECONDS = 5
 MOST_DESCRIPTORS = 65536
 
 
-def run(daemons: Sequence["Daemon"]) -> None:
+def run(daemons: Sequence["Daemon"], load_config: Callable[[], Config]) -> None:
     """Only the demo has more than one."""
     # Each counter keeps a descriptor open.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
     gc.freeze()  # imported modules need never be searched for garbage
 
+    def reload() -> None:
+        try:
+            config = load_config()
+            log.info("reloaded the configuration")
+        except UsageError as error:
+            log.error("keeping the earlier configuration: %s", error)
+            config = None
+        for daemon in daemons:
+            daemon.reconfigure(config)
+
     async def serve_all() -> None:
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
         await asyncio.gather(*(daemon.serve(stopping) for daemon in daemons))
 
     asyncio.run(serve_all())
@@ -54,7 +69,9 @@ class Daemon:
         unix: socket.socket | None,
     ) -> None:
         self._sampler = sampler
-        self._config = config
+        self._sampling = SamplingLoop(sampler, config.sampling.traffic_seconds, self._publish)
+        self._on_first_sample: Callable[[], object] | None = None
+        self._has_refused_config = False
         self._security = security
         self._tcp, self._unix = tcp, unix
         self._store = Store(config.jobs.labels)
@@ -66,25 +83,25 @@ class Daemon:
         for snapshot in snapshots:
             self._trace.add(snapshot)
 
+    def reconfigure(self, config: Config | None) -> None:
+        """None stands for one that was refused."""
+        self._has_refused_config = not config
+        if config:
+            self._store.show_labels(config.jobs.labels)
+            self._sampling.reconfigure(config)
+
     async def serve(self, stopping: asyncio.Event) -> None:
         loop, sampled, tcp, unix = asyncio.get_running_loop(), asyncio.Event(), self._tcp, self._unix
 
-        def publish(snapshot: Snapshot) -> None:
-            self._trace.add(snapshot)
-            self._store.publish(snapshot)
-            self._announce(snapshot)
-            if not sampled.is_set():
-                loop.call_soon_threadsafe(sampled.set)
-
-        sampling = SamplingLoop(self._sampler, self._config.sampling.traffic_seconds, publish)
-        sampling.start()
+        self._on_first_sample = partial(loop.call_soon_threadsafe, sampled.set)
+        self._sampling.start()
         # Until there is something to serve, clients wait in the listeners' queues.
         starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
         await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-        http = HttpServer(self._store, self._trace, self._config.jobs.labels, self._security)
+        http = HttpServer(self._store, self._trace, self._security)
         http.start(tcp)
         socket_path = unix.getsockname() if unix else ""
-        local = await LocalServer(self._store, self._config.jobs.labels).start(unix) if unix else None
+        local = await LocalServer(self._store).start(unix) if unix else None
         scheme = "https" if self._security and self._security.context else "http"
         for listener in tcp:
             log.info(
@@ -101,7 +118,7 @@ class Daemon:
             with contextlib.suppress(OSError):
                 os.unlink(socket_path)
         await http.stop()
-        sampling.stop()
+        self._sampling.stop()
         log.info("stopped")
 
     async def _keep_house(self, http: HttpServer) -> None:
@@ -113,6 +130,16 @@ class Daemon:
             if changed:
                 http.drop_connections()
 
+    def _publish(self, snapshot: Snapshot) -> None:
+        self._trace.add(snapshot)
+        self._store.publish(
+            replace(snapshot, has_refused_config=True) if self._has_refused_config else snapshot
+        )
+        self._announce(snapshot)
+        if self._on_first_sample:
+            self._on_first_sample()
+            self._on_first_sample = None
+
     def _announce(self, snapshot: Snapshot) -> None:
         devices = [device.name for device in snapshot.devices]
         if devices != self._devices:
@@ -120,7 +147,7 @@ class Daemon:
             found = "simulated devices" if snapshot.simulated else "RDMA devices"
             log.info(f"{found}: %s" if devices else "found no RDMA adapter%s", ", ".join(devices))
         for job in self._sampler.finished:
-            log.info("job ended %s", json.dumps(_summary(job, self._config.jobs.labels)))
+            log.info("job ended %s", json.dumps(_summary(job, self._store.job_labels)))
 
 
 def _summary(job: JobView, shown_labels: Sequence[str]) -> dict[str, object]:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib import resources
 
@@ -53,12 +53,9 @@ def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, st
 
 
 class HttpServer:
-    def __init__(
-        self, store: Store, trace: Trace, job_labels: Collection[str], security: Security | None
-    ) -> None:
+    def __init__(self, store: Store, trace: Trace, security: Security | None) -> None:
         self._store = store
         self._trace = trace
-        self._job_labels = job_labels
         self._security = security
         self._server = web.Server(
             self._handle_securely if security else self._handle,
@@ -160,7 +157,7 @@ class HttpServer:
                 return web.Response(status=503, text="Sampling has stopped.\n")
             return web.Response(text="OK\n")
         if path == "/overview.json":
-            return _json(overview.summarise(store.snapshot, self._job_labels, store.age))
+            return _json(overview.summarise(store.snapshot, store.job_labels, store.age))
         if path == "/plots.json":
             after = request.query.get("after", "")
             return _json(self._trace.after(int(after) if after.isdecimal() and len(after) < 19 else 0))

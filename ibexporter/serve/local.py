@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import struct
 from collections import Counter
@@ -20,9 +21,8 @@ _CREDENTIALS = struct.Struct("=iII")
 
 
 class LocalServer:
-    def __init__(self, store: Store, job_labels: tuple[str, ...]) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._job_labels = job_labels
         self._connections: Counter[int] = Counter()
 
     async def start(self, listener: socket.socket) -> asyncio.Server:
@@ -53,4 +53,6 @@ class LocalServer:
             question = msgspec.json.decode(await reader.readline(), type=Question)
         except (ValueError, msgspec.DecodeError):
             return Answer(refusal="the request is malformed or too long")
-        return answer(question, self._store.snapshot, uid, self._job_labels, self._store.age)
+        # The daemon's own user can read all that it knows anyway. In its container, that is who asks.
+        caller = 0 if uid == os.getuid() else uid
+        return answer(question, self._store.snapshot, caller, self._store.job_labels, self._store.age)

@@ -11,7 +11,7 @@ from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
 from ibexporter.model.observation import Observation
-from ibexporter.model.workload import Hints, JobReading, Process, Runtime
+from ibexporter.model.workload import Hints, JobReading, Pods, Process, Runtime
 from ibexporter.sampler.names import NameSampler
 from ibexporter.sampler.workers import Workers
 from tests.support.simulation import GB, MB, STACKS
@@ -26,7 +26,8 @@ ONE, TWO, UNSTATED = Hints(1, ("n1",)), Hints(2, ("n[1-2]",)), Hints()
 class Talk:
     """One NCCL job, whose connections are each an interface, whether it was accepted, and its two rates."""
 
-    def __init__(self, hints, connections, name="", own_name=""):
+    def __init__(self, hints, connections, name="", own_name="", pods=None, port=LISTENING):
+        self.port = port
         self.analyzer, self.connections, self.now, self.seconds = (
             Analyzer(config.Peers()),
             connections,
@@ -36,7 +37,7 @@ class Talk:
         rank = Process(
             5, "app", 1000, network=1, sockets=tuple(range(1, 99)), runtime=Runtime(mapped=STACKS["nccl"])
         )
-        self.job = JobReading("A", "slurm", uid=1000, hints=hints, pids=(5,), processes=(rank,))
+        self.job = JobReading("A", "slurm", uid=1000, hints=hints, pids=(5,), processes=(rank,), pods=pods)
         self.names = {
             subnet[n].packed: text for subnet in NETWORKS.values() for n, text in ((1, own_name), (2, name))
         }
@@ -45,7 +46,7 @@ class Talk:
         for _ in range(seconds):
             self.now += 1
             found = [
-                Socket(n, n, 0, 0, False, NETWORKS[at][1].packed, LISTENING + (not accepted), NETWORKS[at][2].packed,
+                Socket(n, n, 0, 0, False, NETWORKS[at][1].packed, self.port + (not accepted), NETWORKS[at][2].packed,
                        41000 + n, int(sent * self.seconds), int(received * self.seconds), 0)
                 for n, (at, accepted, sent, received) in enumerate(self.connections, start=1)
             ]  # fmt: skip
@@ -53,7 +54,7 @@ class Talk:
             port = PortReading(
                 PortId("hca0", "1"), PortInfo("InfiniBand", netdevs=("ib0",)), Link(4, 5, 50 * GB), (0, 0)
             )
-            reading = NetworkReading(self.now, ADDRESSES, found, frozenset([LISTENING]), [])
+            reading = NetworkReading(self.now, ADDRESSES, found, frozenset([self.port]), [])
             observation = Observation(
                 self.now, self.now, [DeviceReading(self.now, Device("hca0"), (port,))], frozenset(["hca0"]), [self.job],
                 networks={1: reading} if is_read else {}, own_network=1, names=self.names,
@@ -70,6 +71,7 @@ def answering(at, rate=1.6 * MB):
 
 
 ONE_WAY_EACH = [("eth0", True, 0, 50 * MB), ("eth0", False, 50 * MB, 0)]
+GROUP = Pods(("worker-0",), have_siblings=True, service_ports=frozenset([46000]))
 CASES = {
     "a server with no stated size answers a client": (Talk(UNSTATED, answering("eth0")), "idle"),
     "the same on the fabric's subnet": (Talk(UNSTATED, answering("ib0")), "idle"),
@@ -83,6 +85,12 @@ CASES = {
     "a claim of one node beside bulk traffic": (Talk(ONE, [("ib0", False, GB, GB)]), "tcp_fallback"),
     "the same over many connections": (Talk(ONE, answering("ib0", 20 * MB) * 50, "n2-ib"), "tcp_fallback"),
     "one node reads its data over the fabric": (Talk(ONE, [("ib0", False, MB, GB)]), "local_only"),
+    "a workload's pods": (Talk(UNSTATED, answering("eth0"), pods=GROUP), "tcp_fallback"),
+    "the same under Open MPI": (Talk(UNSTATED, answering("eth0"), pods=GROUP, port=1025), "tcp_fallback"),
+    "the same one way": (Talk(UNSTATED, ONE_WAY_EACH[1:], pods=GROUP), "tcp_fallback"),
+    "a workload's clients": (Talk(UNSTATED, answering("ib0", GB), pods=GROUP, port=7777), "idle"),
+    "the same on a declared port": (Talk(UNSTATED, answering("ib0", GB), pods=GROUP, port=46000), "idle"),
+    "a lone pod's clients": (Talk(UNSTATED, answering("ib0", GB), pods=Pods()), "idle"),
 }
 
 

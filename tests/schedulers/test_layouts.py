@@ -1,10 +1,12 @@
 """Every scheduler's layout, found with no configuration."""
 
+import json
 import os
 
 import pytest
 
 from ibexporter.sampler import finder
+from tests.support import daemon
 from tests.support.tree import SLURM_SCOPE, write
 
 POD = "0a1b2c3d-1111-2222-3333-444455556666"
@@ -193,13 +195,60 @@ def test_private_labels_are_opt_in(tree, node):
 def test_labels_of_each_scheduler(tree, node):
     write(tree.root / "pods", {f"team-a_trainer-0_{POD}/log": ""})
     node.config = {"jobs": {"labels": ["user", "account", "name"], "pod_logs": str(tree.root / "pods")}}
-    tree.cgroup(f"kubepods/pod{POD}/abc", tree.process(10, uid=54321))
+    tree.cgroup(f"kubepods/pod{POD}/abc", tree.process(10, uid=54321, mapped=["/lib/libmpi.so.40"]))
     tree.cgroup("cpuset/torque/1.srv", tree.process(11, environment={"PBS_JOBNAME": "a", "PBS_NUM_NODES": 3}))
     tree.cgroup(
         "memory/lsf/c/job.2.1.1",
         tree.process(12, environment={"LSB_JOBNAME": "b", "LSB_MCPU_HOSTS": "x 4 y 4"}),
     )
     metrics = node.tick()
-    assert metrics.value("ib_job_info", job_id=POD, user="54321", account="team-a", name="trainer-0") == 1
+    assert metrics.value("ib_job_info", job_id=POD, account="team-a", name="trainer-0") == 1
     assert metrics.labels("ib_job_info", "name") == {"trainer-0", "a", "b"}
     assert {s.labels["job_id"]: s.value for s in metrics.find("ib_job_nodes")} == {"1.srv": 3, "2": 2}
+
+
+@pytest.fixture
+def mom(tree, monkeypatch):
+    """OpenPBS with no cgroup hook."""
+    write(tree.root, {"pbs.conf": f"PBS_HOME=/elsewhere\nPBS_MOM_HOME={tree.root}/mom"})
+    write(tree.root / "mom/aux", {"7[2].srv": "n1.site\nn1.site\nn2.site", "8.srv": "n1\nn1"})
+    monkeypatch.setenv("PBS_CONF_FILE", str(tree.root / "pbs.conf"))
+    return tree.process(2, "pbs_mom", uid=0)
+
+
+def pids_by_job(node):
+    node.tick(4, times=3)
+    return {reading.id: set(reading.pids) for reading in node.sampler._jobs.readings(node.now)}
+
+
+def test_pbs_without_cgroups_has_its_jobs_and_their_nodes(tree, node, mom):
+    for pid, job in ((10, "7[2].srv"), (11, "7[2].srv"), (20, "8.srv")):
+        tree.process(pid, parent=mom, environment={"PBS_JOBID": job, "PBS_NODEFILE": "/etc/passwd"})
+    tree.process(12, parent=10)
+    tree.process(21, parent=tree.process(3, "pbs_mom", uid=0, parent=mom), environment={"PBS_JOBID": "8.srv"})
+    assert pids_by_job(node) == {"7[2].srv": {10, 11, 12}, "8.srv": {20, 21}}
+    metrics = node.tick()
+    assert {s.labels["job_id"]: s.value for s in metrics.find("ib_job_nodes")} == {"7[2].srv": 2, "8.srv": 1}
+    assert not metrics.find("ibexporter_unrecognised_processes")
+
+
+def test_a_forged_pbs_job_id_joins_no_other_users_job(tree, node, mom):
+    tree.process(10, parent=mom, environment={"PBS_JOBID": "8.srv"})
+    tree.process(11, parent=mom, uid=1001, environment={"PBS_JOBID": "8.srv"})
+    tree.process(12, parent=mom, environment={"PBS_JOBID": "../aux/8.srv"})
+    tree.process(13, parent=tree.process(4, "pbs_mom", uid=1001), environment={"PBS_JOBID": "7[2].srv"})
+    assert pids_by_job(node) == {"8.srv@1000": {10}, "8.srv@1001": {11}}
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "environment", "job_id"),
+    [
+        ("system.slice/imp-shell-0-f2Ab9xQz.service", {"FLUX_JOB_ID": "ƒ2Ab9xQz"}, "f2Ab9xQz"),
+        ("memory/lsf/c/job.5[3].1.1", {"LSB_JOBID": "5", "LSB_JOBINDEX": "3"}, "5[3]"),
+        ("memory/lsf/c/job.5.1.1", {"LSB_JOBID": "5", "LSB_JOBINDEX": "0"}, "5"),
+    ],
+)
+def test_job_finds_the_job_that_its_shell_is_in(tree, cgroup, environment, job_id):
+    tree.cgroup(cgroup, tree.process(10, uid=os.getuid()))
+    result = daemon.run("job", "--json", *daemon.on(tree), env=environment)
+    assert json.loads(result.stdout)["job_id"] == job_id

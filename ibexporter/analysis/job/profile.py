@@ -104,7 +104,12 @@ def _mpi_flavour(path: str, runtime: Runtime) -> str:
     return INTEL_MPI if is_intel or library(runtime, "libmlx-fi") else MPICH
 
 
+def may_use_fabric(processes: Sequence[Process]) -> bool:
+    return any(process.devices or (process.runtime and stacks_of(process.runtime)) for process in processes)
+
+
 def build_profile(processes: Sequence[Process], uid: int | None) -> Profile:
+    """Only the processes of `uid` may speak for the job, or any if that is None."""
     # Ranks share one runtime object where theirs are equal, so each kind is looked at once.
     runtimes = {id(p.runtime): p.runtime for p in processes if p.runtime}
     stacks = {key: stacks_of(runtime) for key, runtime in runtimes.items()}
@@ -115,7 +120,7 @@ def build_profile(processes: Sequence[Process], uid: int | None) -> Profile:
         by_role[Role.RANK if stacks.get(id(process.runtime)) else other].append(process)
     ranks = by_role[Role.RANK]
     workers = ranks or by_role[Role.OTHER]
-    runtime = _speaker([p for p in workers if p.uid == uid], [p for p in processes if p.uid == uid])
+    runtime = _speaker(*([p for p in group if uid in (p.uid, None)] for group in (workers, processes)))
     return Profile(
         sockets={inode: role for role in Role for process in by_role[role] for inode in process.sockets},
         ranks=frozenset((process.pid, process.started) for process in ranks),

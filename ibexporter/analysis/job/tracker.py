@@ -34,7 +34,13 @@ VERDICT_LINGERS = 60
 # Past a limit, what was not read could change any other verdict.
 CONVICTIONS = (Verdict.TCP_FALLBACK, Verdict.MIXED)
 # With these, a job that seems silent may not be.
-BLIND_SPOTS = ("network_namespace", "sockets_unreadable", "traffic_unattributable", "too_large")
+BLIND_SPOTS = (
+    "network_namespace",
+    "sockets_unreadable",
+    "traffic_unattributable",
+    "too_large",
+    "device_in_pod",
+)
 
 
 class NodeView(Record, frozen=True):
@@ -43,6 +49,7 @@ class NodeView(Record, frozen=True):
     now: float
     ports: Sequence[PortState]
     has_adapter: bool
+    own_network: int
     sockets_were_read: bool
     sockets_obstacle: str
 
@@ -97,7 +104,8 @@ class JobTracker:
         if self.ended_at is not None or reading.run != self.reading.run:  # requeued
             self.judge, self.ended_at, self._times.counted = Judge(), None, now
             self.tcp.peers.addresses.clear()
-        self.profile = build_profile(reading.processes, reading.uid)
+        self.profile = build_profile(reading.processes, None if reading.pods else reading.uid)
+        self.tcp.peers.pods = reading.pods
         if reading.hints.host_lists != self.reading.hints.host_lists:
             self.tcp.peers.set_hosts(HostList(reading.hints.host_lists))
         nodes, spans_nodes = reading.hints.nodes, self.profile.spans_nodes
@@ -221,7 +229,7 @@ class JobTracker:
 
     def _rule(self, node: NodeView, has_ended: bool) -> None:
         ranks, profile = self._ranks, self.profile
-        verdict, reason = self._verdict(node.sockets_obstacle)
+        verdict, reason = self._verdict(node)
         basis = (verdict, reason, self.reading, self.ports, node.ports, ranks.identities)
         if basis == ranks.basis:
             return
@@ -231,6 +239,8 @@ class JobTracker:
         if is_current and profile.runtime is not NO_RUNTIME:
             ranks.case = Case(profile.stacks, profile.runtime, node.ports, bool(self.ports))
             self._describe(node.ports)
+        elif ranks.case.runtime is NO_RUNTIME:  # nothing is known of the ranks, but the ports are
+            ranks.case = replace(ranks.case, ports=node.ports)
         explain = {Verdict.TCP_FALLBACK: causes.explain, Verdict.TCP_BY_DESIGN: causes.explain_design}.get(
             verdict
         )
@@ -242,7 +252,12 @@ class JobTracker:
         reading = self.reading
         hints = replace(reading.hints, host_lists=())
         self.state = replace(
-            self.state, uid=reading.uid, user=reading.user, hints=hints, output=reading.output
+            self.state,
+            uid=reading.uid,
+            user=reading.user,
+            hints=hints,
+            output=reading.output,
+            pods=reading.pods.names if reading.pods else (),
         )
 
     def _describe(self, ports: Sequence[PortState]) -> None:
@@ -272,14 +287,25 @@ class JobTracker:
         if (findings := tuple(finding.code for finding in self.examiner.current)) != state.findings:
             self.state = replace(self.state, findings=findings)
 
-    def _verdict(self, sockets_obstacle: str) -> tuple[Verdict, str]:
+    def _verdict(self, node: NodeView) -> tuple[Verdict, str]:
         verdict, reading = self.judge.verdict, self.reading
         if reading.is_cut_short and verdict not in CONVICTIONS:
             return Verdict.UNKNOWN, "too_large"
         if self.is_single_node and not reading.obstacle:
             return Verdict.LOCAL_ONLY, ""
-        if obstacle := reading.obstacle or sockets_obstacle:
+        if obstacle := reading.obstacle or node.sockets_obstacle or self._unseen_device(node):
             return Verdict.UNKNOWN, obstacle
         if verdict is Verdict.IDLE and self.judge.is_in_doubt:
             return Verdict.UNKNOWN, "traffic_unattributable"
         return verdict, ""
+
+    def _unseen_device(self, node: NodeView) -> str:
+        """In exclusive mode, a virtual function that is moved into a pod leaves the host's lists."""
+        profile = self.profile
+        has_own_network = self.reading.pods and profile.networks - {node.own_network}
+        known = (
+            {file for port in node.ports for file in port.device.files}
+            if has_own_network
+            else profile.device_files
+        )
+        return "" if profile.device_files <= known else "device_in_pod"

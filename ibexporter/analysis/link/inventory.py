@@ -34,14 +34,18 @@ class DeviceTable:
     def lost(self) -> tuple[str, ...]:
         return tuple(self._lost)
 
-    def keep(self, present: Collection[str]) -> None:
+    def keep(self, present: Collection[str], excluded: Collection[str]) -> None:
         self.has_had_adapter |= bool(present)
         for name in [name for name in self._readings if name not in present]:
             device = self._readings.pop(name).device
             self._counters.pop(name, None)
             self.ports = {port_id: port for port_id, port in self.ports.items() if port_id.device != name}
             # Virtual functions move into containers all the time.
-            if not device.is_virtual_function and len(self._lost) < MOST_LOST_DEVICES:
+            if (
+                not device.is_virtual_function
+                and name not in excluded
+                and len(self._lost) < MOST_LOST_DEVICES
+            ):
                 self._lost[name] = device
 
     def update(self, reading: DeviceReading) -> Iterator[tuple[PortHistory, Interval, Sweep | None]]:

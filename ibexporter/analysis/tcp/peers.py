@@ -8,11 +8,12 @@ from ibexporter import config
 from ibexporter.model.hostlist import HostList
 from ibexporter.model.networking import Address, Socket
 from ibexporter.model.records import Record
+from ibexporter.model.workload import Pods
 
 # Storage, databases, dashboards, schedulers and PyTorch's rendezvous. Ports below 1024 are services too.
 SERVICE_PORTS = frozenset({
     1191, 2049, 2379, 3128, 3306, 5432, 6006, 6379, 6443, 6817, 6818, 7480, 8000, 8020, 8080, 8443, 8787, 8888,
-    9000, 9090, 9092, 9100, 9200, 9866, 11211, 20048, 20049, 27017, 29400, 29500,
+    9000, 9090, 9092, 9100, 9200, 9866, 11211, 20048, 20049, 27017, 29400, 29500, 50051,
 })  # fmt: skip
 # A download sends requests back, but never a twentieth as many bytes.
 TWO_WAY_BYTES, TWO_WAY_RATIO = 4096, 20
@@ -21,6 +22,8 @@ NAME_PATIENCE, ANSWER_PATIENCE = 5, 3
 # Two-way traffic that keeps up this part of the link's rate for this long is no client's conversation.
 BULK_SHARE, BULK_SECONDS = 0.002, 2
 MOST_PEERS = 50_000
+# Ranks listen where the kernel puts them, or from 1024 up under Open MPI. Servers choose their ports.
+KERNELS_PORTS, OPEN_MPI_PORTS = range(32768, 65536), range(1024, 1280)
 
 
 class Site:
@@ -79,7 +82,10 @@ class Surroundings(Record, frozen=True):
         return self.names.get(address)
 
     def is_service(self, socket: Socket) -> bool:
-        return self.site.is_service(socket.local_port if self.accepted(socket) else socket.remote_port)
+        return self.site.is_service(self.listening_port(socket))
+
+    def listening_port(self, socket: Socket) -> int:
+        return socket.local_port if self.accepted(socket) else socket.remote_port
 
 
 class Peers:
@@ -88,6 +94,7 @@ class Peers:
     def __init__(self) -> None:
         self.addresses: dict[bytes, bool] = {}  # with whether a name could no longer rule it out
         self.spans_nodes: bool | None = None  # as the job says
+        self.pods: Pods | None = None
         self._hosts = HostList(())
         self._strangers: set[bytes] = set()
         self._ways: dict[
@@ -136,6 +143,12 @@ class Peers:
         ways = self._ways.setdefault(socket.remote, set()) if len(self._ways) < MOST_PEERS else set()
         ways.add(accepted)
         is_mutual = len(ways) == 2
+        if self.pods:
+            # Pods have no node list, and their networks are routed, so only the port says what a connection is.
+            are_several = self.spans_nodes or (
+                self.spans_nodes is None and (self.pods.have_siblings or is_mutual)
+            )
+            return bool(are_several) and _is_a_ranks(around.listening_port(socket), self.pods)
         if is_mutual and self.spans_nodes is not False:
             return True
         on_fabric = around.interface_of(socket)[1] != "ethernet"
@@ -162,6 +175,10 @@ class Peers:
         if len(self.addresses) < MOST_PEERS:
             self.addresses[address] = is_final
         return True
+
+
+def _is_a_ranks(port: int, pods: Pods) -> bool:
+    return (port in KERNELS_PORTS or port in OPEN_MPI_PORTS) and port not in pods.service_ports
 
 
 def _is_two_way(socket: Socket) -> bool:

@@ -1,0 +1,148 @@
+"""Watches this node's own pods on the API server. What it has learnt stays while the server is away."""
+
+import logging
+import os
+import random
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlencode
+
+import msgspec
+
+from ibexporter import config
+from ibexporter.model.observation import SourceStatus
+from ibexporter.schedulers import kubernetes
+from ibexporter.schedulers.base import Job
+from ibexporter.schedulers.kubernetes import Member, Metadata, Pod
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS, CONNECT_SECONDS = 300, 10
+FIRST_RETRY, LONGEST_RETRY = 1, 60
+# A pod that the API has not told of in this time goes by its UID.
+NAME_PATIENCE = 5
+LARGEST_REPLY = 64 << 20
+NO_ACCESS = "no API server is named, so each pod is a job; install the chart, or set kubernetes.url"
+
+
+class _PodList(msgspec.Struct):
+    metadata: Metadata
+    items: list[Pod]
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: Pod
+
+
+class PodWatch:
+    def __init__(self, settings: config.Kubernetes) -> None:
+        host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}", "") for part in ("HOST", "PORT"))
+        in_cluster = host and f"https://{f'[{host}]' if ':' in host else host}:{port or 443}"
+        self.settings = settings
+        self._url = settings.url.rstrip("/") or in_cluster
+        self._node = settings.node or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+        self._listed: dict[str, Member] = {}
+        # Also those that are deleted, until their processes have gone.
+        self._running: dict[str, Member] = {}
+        self._unknown_since: dict[str, float] = {}
+        self._stopping, self._tried = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._error, self._errors = "" if self._url else NO_ACCESS, 0
+
+    def group(self, pods: Sequence[Job], now: float) -> list[Job]:
+        """Nothing is asked of the API until the node has a pod."""
+        if pods and self._url and not self._thread:
+            self._thread = threading.Thread(target=self._run, name="pods", daemon=True)
+            self._thread.start()
+            self._tried.wait(1)
+        listed, running = self._listed, self._running
+        self._running = {
+            pod.name: known for pod in pods if (known := listed.get(pod.name) or running.get(pod.name))
+        }
+        self._unknown_since = {
+            p.name: self._unknown_since.get(p.name, now) for p in pods if p.name not in self._running
+        }
+        waiting = {
+            uid
+            for uid, since in self._unknown_since.items()
+            if now - since < NAME_PATIENCE and not self._error
+        }
+        return kubernetes.into_workloads((pod for pod in pods if pod.name not in waiting), self._running)
+
+    def statuses(self, has_shown_pods: bool) -> list[SourceStatus]:
+        status = SourceStatus("kubernetes", success=not self._error, errors=self._errors, error=self._error)
+        return [status] if self._thread or has_shown_pods else []
+
+    def succeeded_by(self, settings: config.Kubernetes) -> "PodWatch":
+        self.close()
+        successor = PodWatch(settings)
+        successor._running = self._running
+        return successor
+
+    def close(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        pause: float = FIRST_RETRY
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            try:
+                self._follow()
+            except Exception as error:  # whatever it is, jobs keep their names and this tries again
+                reason = f"cannot watch the pods of node {self._node} at {self._url}: {error}"
+                if reason != self._error:
+                    log.warning("%s", reason)
+                self._error, self._errors = reason, self._errors + 1
+            self._tried.set()
+            pause = FIRST_RETRY if time.monotonic() - began > LONGEST_RETRY else min(2 * pause, LONGEST_RETRY)
+            # Thousands of nodes lose the server together, and must not come back together.
+            self._stopping.wait(pause * random.uniform(0.5, 1))
+
+    def _follow(self) -> None:
+        """Until the server has forgotten the version that the watch is at."""
+        with self._get(resourceVersion="0") as reply:  # from the server's cache
+            pods = msgspec.json.decode(reply.read(LARGEST_REPLY), type=_PodList)
+        self._listed = {member.uid: member for member in map(kubernetes.member, pods.items)}
+        self._error = ""
+        self._tried.set()
+        for event in self._events(pods.metadata.resource_version):
+            member = kubernetes.member(event.object)
+            if event.type in ("ADDED", "MODIFIED"):
+                self._listed = self._listed | {member.uid: member}
+            elif event.type == "DELETED":
+                self._listed = {uid: other for uid, other in self._listed.items() if uid != member.uid}
+
+    def _events(self, version: str) -> Iterator[_Event]:
+        while not self._stopping.is_set():
+            began, options = time.monotonic(), {"watch": "1", "allowWatchBookmarks": "true"}
+            with self._get(resourceVersion=version, timeoutSeconds=str(WATCH_SECONDS), **options) as reply:
+                while (line := reply.readline(LARGEST_REPLY)) and not self._stopping.is_set():
+                    event = msgspec.json.decode(line, type=_Event)
+                    if event.type == "ERROR":
+                        return
+                    version = event.object.metadata.resource_version
+                    yield event
+            if time.monotonic() - began < WATCH_SECONDS / 2:  # cut off, so the next try must wait
+                return
+
+    def _get(self, **parameters: str) -> IO[bytes]:
+        import ssl
+        import urllib.request
+
+        query = urlencode({"fieldSelector": f"spec.nodeName={self._node}", **parameters})
+        request = urllib.request.Request(f"{self._url}/api/v1/pods?{query}")
+        # The kubelet replaces the token every hour or so.
+        request.add_unredirected_header(
+            "Authorization", f"Bearer {Path(self.settings.token_file).read_text().strip()}"
+        )
+        secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.settings.ca_file))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
+        reply: IO[bytes] = opener.open(
+            request, timeout=CONNECT_SECONDS + WATCH_SECONDS * ("watch" in parameters)
+        )
+        return reply
