@@ -112,7 +112,7 @@ def find(
             *(Query(f"last_over_time({INFO}{{{within}{m}}}{period})", end) for m in matchers)
         )
     )
-    found = by_id or by_array
+    found = [job for job in by_id if job.job_id == job_id] or by_id or by_array
     if at is not None:
         found = [job for job in found if job.start - LOOKBACK_SECONDS <= at <= job.recorded_until]
     if not found:
