@@ -53,7 +53,7 @@ class _Container(_Object, frozen=True):
 
 
 class _Spec(_Object, frozen=True):
-    containers: list[_Container] = []
+    containers: list[_Container] | None = None  # null in a watch's bookmarks
 
 
 class Pod(_Object, frozen=True):
@@ -80,7 +80,7 @@ def member(pod: Pod) -> Member:
     )
     # A Deployment's pods belong to a ReplicaSet, whose name changes with each rollout.
     controller = owner.name.removesuffix(f"-{about.labels.get('pod-template-hash')}") if owner else ""
-    ports = frozenset(port.container_port for container in pod.spec.containers for port in container.ports)
+    ports = frozenset(port.container_port for each in pod.spec.containers or () for port in each.ports)
     return Member(
         about.annotations.get(MIRROR_ANNOTATION) or about.uid,
         f"{about.namespace}/{workload or controller or about.name}",
