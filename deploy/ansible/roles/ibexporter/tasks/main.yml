@@ -27,7 +27,14 @@
     content: "{{ ibexporter_config | default({}) | to_nice_yaml }}"
     dest: /etc/ibexporter/config.yml
     mode: "0644"
-  notify: Restart ibexporter
+    validate: >-
+      /usr/bin/ibexporter --config.check --config.file=%s {{ ibexporter_options | join(" ") | replace("%", "%%") }}
+  notify: Reload ibexporter
+
+- name: Check the options, and the files that they name
+  ansible.builtin.command: >-
+    /usr/bin/ibexporter --config.check --config.file=/etc/ibexporter/config.yml {{ ibexporter_options | join(' ') }}
+  changed_when: false
 
 - name: Write the options
   ansible.builtin.copy:
