@@ -139,6 +139,7 @@ def test_a_workloads_pods_are_one_job_and_outlast_the_api_server(tree, node, api
     start(tree, 0)
     start(tree, 9, mapped=())
     wait_for(lambda: jobs(node) == {"team/llm": {"llm-0"}})
+    api.events.put(("BOOKMARK", {"metadata": {"resourceVersion": "2"}, "spec": {"containers": None}}))
     api.events.put(("ADDED", worker(1)))
     start(tree, 1)
     wait_for(lambda: jobs(node) == {"team/llm": {"llm-0", "llm-1"}})
