@@ -59,6 +59,6 @@ def on_every_device(pids):
     def with_netlink(reader, *arguments):
         original(reader, *arguments)
         reader._netlink = SimulatedNetlink(pids)
-        reader._policy = QueryPolicy(reader._netlink, reader._process_of)
+        reader._policy = QueryPolicy(reader._netlink, lambda thread: thread)
 
     device.DeviceSampler.__init__ = with_netlink
