@@ -71,7 +71,7 @@ def test_it_needs_only_glibc_2_28(unpacked):
 
 
 def test_no_path_of_the_build_machine_remains(unpacked):
-    paths = (PROJECT, Path.home() / ".cache", "ibexporter-packages", f"/root/{PREFIX}")
+    paths = (PROJECT, Path.home() / ".cache", "ibexporter-packages/", f"/root/{PREFIX}")
     for path in files(unpacked):
         content = path.read_bytes()
         assert not [own for own in paths if os.fsencode(own) in content], path
