@@ -61,22 +61,27 @@ def test_an_adapter_that_goes_and_comes_under_load_is_followed_without_a_leak(la
         listing = node.run("readlink /proc/$(systemctl show -P MainPID ibexporter)/fd/*; true").split()
         return sum(target.startswith("/sys/") for target in listing), len(listing)
 
+    def shown():
+        """A sample taken while the adapter is being deleted has neither."""
+        metrics = node.scrape()
+        return bool(metrics.find("ib_port_data_transmitted_bytes_total")), metrics.value(
+            "ib_device_lost"
+        ) == 1
+
     def follow(command, present):
         node.run(command)
         began = time.monotonic()
-        wait_for(
-            lambda: bool(node.scrape().find("ib_port_data_transmitted_bytes_total")) == present, every=0.05
-        )
+        wait_for(lambda: shown() == (present, not present), every=0.05)
         return time.monotonic() - began
 
     time.sleep(6)  # until the daemon has stopped watching the last test's sockets
     before = descriptors()
     job = load(lab, jobs, seconds=60)
     job.verdict_becomes("rdma")
+    jobs.callback(node.run, "rdma link show rxe0/1 || rdma link add rxe0 type rxe netdev eth1")
     delays = []
     for _ in range(3):
         delays.append(follow("rdma link delete rxe0", present=False))
-        assert node.scrape().value("ib_device_lost") == 1
         delays.append(follow("rdma link add rxe0 type rxe netdev eth1", present=True))
     figure(f"followed within {max(delays):.1f} s")
     jobs.cancel_all()
