@@ -192,6 +192,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in ("stdin", "stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed when Python started
+            setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         options = build_parser().parse_args(arguments)
         status: int = importlib.import_module(f"ibexporter.cli.{options.command}").main(options)

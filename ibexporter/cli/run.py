@@ -1,44 +1,30 @@
 """`ibexporter run -- COMMAND`"""
 
 import contextlib
-import ctypes
+import logging
 import os
-import resource
-import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
 
 from msgspec.structs import replace
 
 from ibexporter.analysis.job.profile import LAUNCHERS
+from ibexporter.cli.child import Child, become, exit_like
 from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
 from ibexporter.model.snapshot import JobState, JobView, Snapshot
 from ibexporter.model.verdicts import Verdict
-from ibexporter.printable import printable
 from ibexporter.report import job_report
 from ibexporter.report.answers import report_on
 from ibexporter.sampler.loop import SamplingLoop
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.schedulers.command import CommandFinder
 
-PR_SET_CHILD_SUBREAPER = 36
-FORWARDED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-}
-# Python ignores these, and a child would inherit that.
-RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
+log = logging.getLogger(__name__)
+
 LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 LAST_EVENTS_SECONDS = 0.2
 
@@ -50,7 +36,7 @@ def main(options: Namespace) -> int:
     launcher, local_rank = _launcher()
     if local_rank:
         # The node's first task reports for all of them.
-        _become(command)
+        return become(command)
     start_quiet_logging(options)
     setup = build_setup(options, without={"mad", "ethtool"})
     try:
@@ -61,29 +47,31 @@ def main(options: Namespace) -> int:
     name = as_text(os.path.basename(command[0]))
     root = os.getppid() if launcher else os.getpid()
     finder = CommandFinder(setup.procfs.path, root, name, command, is_slurm_task=launcher == "slurmstepd")
-    # Processes that detach from their parents stay in sight.
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # Threads inherit the mask, so it is set before there are any.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
+    child = Child(command)
     sampler = NodeSampler(setup, finder.find)
     sampler.sample(time.monotonic())
-    child = _spawn(command, mask)
-    finder.is_running = True
     sampling = SamplingLoop(sampler, 1, lambda snapshot: None)
+    if not child.start():
+        return exit_like(child.wait())
+    finder.is_running = True
     sampling.start()
-    status = _wait(child)
+    status = child.wait()
     sampling.stop()
 
     time.sleep(LAST_EVENTS_SECONDS)
     finder.is_running = False
     sampler.hurry()
-    snapshot = sampler.sample(time.monotonic())
-    job = _outcome(snapshot, name)
-    with contextlib.suppress(OSError):
+    try:
+        snapshot = sampler.sample(time.monotonic())
+        job = _outcome(snapshot, name)
+        if status == 0 and options.fail_on_fallback and job.life.verdict is Verdict.TCP_FALLBACK:
+            status = 1
         job_report.show(report_on(job, snapshot), output, options.json)
-    if status == 0 and options.fail_on_fallback and job.life.verdict is Verdict.TCP_FALLBACK:
-        return 1
-    return _exit_like(status)
+    except Exception as error:  # the command's status must get through
+        log.error("cannot give the report: %s", error)
+        with contextlib.suppress(OSError):
+            output.close()  # or Python would try to write it again as it exits
+    return exit_like(status)
 
 
 def _launcher() -> tuple[str, int]:
@@ -92,50 +80,6 @@ def _launcher() -> tuple[str, int]:
     number = next(filter(None, map(os.environ.get, LOCAL_RANKS)), "")
     is_task = parent and LAUNCHERS.fullmatch(parent.name) and number.isdecimal()
     return (parent.name, int(number)) if parent and is_task else ("", 0)
-
-
-def _become(command: Sequence[str]) -> NoReturn:
-    for number in RESTORED:
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvp(command[0], list(command))
-    except OSError as error:
-        _cannot_start(command, error)
-
-
-def _spawn(command: Sequence[str], mask: Iterable[int]) -> int:
-    try:
-        return os.posix_spawnp(command[0], list(command), os.environ, setsigmask=mask, setsigdef=RESTORED)
-    except OSError as error:
-        _cannot_start(command, error)
-
-
-def _cannot_start(command: Sequence[str], error: OSError) -> NoReturn:
-    """With a shell's exit status."""
-    print(f"ibexporter: {printable(command[0])}: {error.strerror}", file=sys.stderr)
-    sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-
-
-def _wait(child: int) -> int:
-    """The child's exit code, or its signal negated."""
-    while True:
-        received = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
-        if received.si_signo == signal.SIGCHLD:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == child:
-                    return os.waitstatus_to_exitcode(ended[1])
-        elif received.si_code <= 0:  # from a process; the terminal's have reached the child already
-            os.kill(child, received.si_signo)
-
-
-def _exit_like(status: int) -> int:
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the child has left its own
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
-        signal.raise_signal(-status)
-    return status if status >= 0 else 128 - status
 
 
 def _outcome(snapshot: Snapshot, name: str) -> JobView:

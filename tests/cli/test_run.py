@@ -1,15 +1,34 @@
 """`run` must be invisible to the command."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import daemon
 from tests.support import testbed as net
 from tests.support.testbed import Bed, library_files
+from tests.support.waiting import wait_for
+
+RUN = (*daemon.COMMAND, "run", "--")
+# Prints each signal as it comes, until the last real-time one, which is delivered after all others.
+LISTENER = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+exec(sys.argv[1])
+print(os.getpid(), flush=True)
+while (number := signal.sigwait(signal.valid_signals())) != signal.SIGRTMAX:
+    print(int(number), flush=True)
+"""
+
+
+def listener(processes, first=""):
+    process = processes.start([*RUN, sys.executable, "-c", LISTENER, first], stdout=subprocess.PIPE)
+    return process, int(process.stdout.readline())
 
 
 def test_streams_and_status_pass_through_and_no_rank_is_unknown():
@@ -19,16 +38,78 @@ def test_streams_and_status_pass_through_and_no_rank_is_unknown():
     assert ": unknown\nNo MPI or NCCL rank" in result.stderr
 
 
-def test_the_command_inherits_no_blocked_or_ignored_signal_and_no_descriptor():
-    probe = ("sh", "-c", "ls /proc/self/fd; exec grep -E 'Sig(Blk|Ign)' /proc/self/status")
+@pytest.mark.parametrize(
+    "caller",
+    [
+        (),
+        ("env", "--ignore-signal=CHLD,INT,HUP", "--block-signal=USR1"),
+        ("env", "-i", "LC_CTYPE=C", f"PATH={os.environ['PATH']}"),
+        ("sh", "-c", 'exec "$@" <&- 2>&- 7</dev/null', "sh"),
+    ],
+)
+@pytest.mark.parametrize(
+    "probe", [("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"), ("ls", "/proc/self/fd"), ("env",)]
+)
+def test_the_command_inherits_what_it_would_without_the_wrapper(caller, probe):
+    wrapped = daemon.run("run", "--", *probe, prefix=caller)
+    assert wrapped.returncode == 0
+    assert wrapped.stdout == subprocess.run([*caller, *probe], capture_output=True, text=True).stdout
 
-    def facts(output):
-        # glibc's posix_spawn ignores its own two internal signals, 32 and 33, which no program can use.
-        return [int(line.split()[-1], 16) & 0x7FFFFFFF for line in output.splitlines()]
 
-    assert facts(daemon.run("run", *probe).stdout) == facts(
-        subprocess.run(probe, capture_output=True, text=True).stdout
+@pytest.mark.parametrize("status", [0, 7])
+@pytest.mark.parametrize("redirection", [">&-", "2>&-", "<&- >&- 2>&-", "2>/dev/full", ">/dev/full"])
+def test_the_status_gets_through_whatever_becomes_of_the_report(redirection, status):
+    caller = ("sh", "-c", f'exec "$@" {redirection}', "sh")
+    result = daemon.run("run", "--", "sh", "-c", f"exit {status}", prefix=caller)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+
+
+def test_other_commands_take_closed_streams_too(tree):
+    tree.slurm_job(1, tree.process(10, environment={"SLURM_JOB_NUM_NODES": 1}))
+    result = daemon.run("job", 1, *daemon.on(tree), prefix=("sh", "-c", 'exec "$@" <&- >&-', "sh"))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_pipe_closes_when_the_command_closes_it(processes):
+    process = processes.start([*RUN, "sh", "-c", "echo done; exec >&-; sleep 600"], stdout=subprocess.PIPE)
+    assert process.stdout.read() == "done\n"
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize("first", ["", "os.setpgid(0, 0)"])
+def test_each_signal_arrives_once_however_it_is_sent(processes, first):
+    process, _ = listener(processes, first)
+    numbers = (
+        signal.SIGTERM,
+        signal.SIGXCPU,
+        signal.SIGINT,
+        signal.SIGWINCH,
+        signal.SIGPIPE,
+        signal.SIGRTMIN,
     )
+    for number in numbers:
+        for send in (os.killpg, os.kill):
+            send(process.pid, number)
+            assert int(process.stdout.readline()) == number
+            # A copy that was passed on would come before this.
+            os.kill(process.pid, signal.SIGRTMAX - 1)
+            assert int(process.stdout.readline()) == signal.SIGRTMAX - 1
+    process.send_signal(signal.SIGRTMAX)
+    assert (process.stdout.read(), process.wait(timeout=60)) == ("", 0)
+
+
+def test_a_signal_for_the_commands_parent_goes_to_the_caller():
+    caller = ("sh", "-c", 'trap "echo told" USR1; "$@"; echo $?', "sh")
+    assert (
+        daemon.run("run", "--", "sh", "-c", "kill -USR1 $PPID; sleep 5", prefix=caller).stdout == "told\n0\n"
+    )
+
+
+def test_killing_the_wrapper_kills_the_command(processes):
+    process, command = listener(processes)
+    process.kill()
+    assert process.stdout.read() == ""
+    wait_for(lambda: not Path(f"/proc/{command}/exe").exists())
 
 
 @pytest.mark.parametrize(("script", "status"), [("trap 'exit 5' TERM", 5), ("", -signal.SIGTERM)])
