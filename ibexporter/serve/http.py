@@ -17,6 +17,7 @@ from ibexporter.metrics.exposition import choose_format
 from ibexporter.metrics.store import Store, Variant
 from ibexporter.report import overview
 from ibexporter.report.trace import Trace
+from ibexporter.serve.logins import Login
 from ibexporter.serve.security import Security
 
 MOST_CONNECTIONS = 256
@@ -24,6 +25,8 @@ MOST_CONNECTIONS = 256
 IDLE_SECONDS = 130
 HANDSHAKE_SECONDS = 10
 UNHEALTHY_SECONDS = 30
+# A client that is refused waits this long, so that its retries cost next to nothing.
+REFUSAL_SECONDS = 0.5
 
 PAGE_FILES = (
     "index.html",
@@ -68,6 +71,7 @@ class HttpServer:
         # Each connection's socket, with the one that has gone longest without a request first.
         self._connections: dict[web.RequestHandler, socket.socket] = {}
         self._setups: set[asyncio.Task[None]] = set()
+        self._failed_handshakes: set[str] = set()  # by address, a moment ago
 
     def start(self, listeners: Sequence[socket.socket]) -> None:
         self._accepting = [asyncio.create_task(self._accept(listener)) for listener in listeners]
@@ -83,7 +87,7 @@ class HttpServer:
         listener.setblocking(False)
         while True:
             try:
-                connection, _ = await loop.sock_accept(listener)
+                connection, (address, *_) = await loop.sock_accept(listener)
             except OSError:  # out of descriptors
                 self._make_room(len(self._connections) // 2)
                 await asyncio.sleep(0.1)
@@ -91,7 +95,7 @@ class HttpServer:
             self._make_room(MOST_CONNECTIONS - 1)
             handler = self._server()
             self._connections[handler] = connection
-            setup = asyncio.create_task(self._set_up(handler, connection))
+            setup = asyncio.create_task(self._set_up(handler, connection, address))
             self._setups.add(setup)
             setup.add_done_callback(self._setups.discard)
             await asyncio.sleep(0)  # a flood of connections must not keep the loop from serving
@@ -107,7 +111,9 @@ class HttpServer:
             else:
                 _hang_up(connection)
 
-    async def _set_up(self, handler: web.RequestHandler, connection: socket.socket) -> None:
+    async def _set_up(self, handler: web.RequestHandler, connection: socket.socket, address: str) -> None:
+        if address in self._failed_handshakes:
+            await asyncio.sleep(REFUSAL_SECONDS)
         # Each connection gets the settings of the moment, which is how certificates rotate.
         context: ssl.SSLContext | None = self._security.context if self._security else None
         try:
@@ -119,6 +125,11 @@ class HttpServer:
             )
         except OSError:
             connection.close()
+            if address not in self._failed_handshakes:
+                self._failed_handshakes.add(address)
+                asyncio.get_running_loop().call_later(
+                    REFUSAL_SECONDS, self._failed_handshakes.discard, address
+                )
 
     def drop_connections(self) -> None:
         """Makes every client prove itself again."""
@@ -126,14 +137,9 @@ class HttpServer:
 
     async def _handle_securely(self, request: web.BaseRequest) -> web.StreamResponse:
         assert self._security
-        if not self._security.allows_certificate(request.get_extra_info("peercert")):
-            response: web.StreamResponse = web.Response(
-                status=403, text="This client certificate is not allowed.\n"
-            )
-        elif not await self._security.allows_login(request.headers.get("Authorization", "")):
-            response = web.Response(status=401, text="Unauthorized.\n", headers={"WWW-Authenticate": "Basic"})
-        else:
-            response = await self._handle(request)
+        if (refusal := await _refusal(self._security, request)) is not None:
+            await asyncio.sleep(REFUSAL_SECONDS)
+        response = await self._handle(request) if refusal is None else refusal
         response.headers.update(self._security.config.http_server_config.headers)
         return response
 
@@ -166,6 +172,17 @@ class HttpServer:
             content_type = CONTENT_TYPES[name.rpartition(".")[2]]
             return web.Response(body=page, content_type=content_type, charset="utf-8", headers=PAGE_HEADERS)
         return web.Response(status=404, text="Not found. Metrics are at /metrics.\n")
+
+
+async def _refusal(security: Security, request: web.BaseRequest) -> web.Response | None:
+    if not security.allows_certificate(request.get_extra_info("peercert")):
+        return web.Response(status=403, text="This client certificate is not allowed.\n")
+    login = await security.logins.check(request.headers.get("Authorization", ""), request.remote)
+    if login is Login.TOO_MANY:
+        return web.Response(status=429, text="Too many wrong passwords from this address. Try again later.\n")
+    if login is Login.WRONG:
+        return web.Response(status=401, text="Unauthorized.\n", headers={"WWW-Authenticate": "Basic"})
+    return None
 
 
 def _json(value: object) -> web.Response:

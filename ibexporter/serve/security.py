@@ -1,19 +1,16 @@
 """TLS and basic authentication, from a file in exporter-toolkit's format."""
 
-import asyncio
-import base64
 import contextlib
-import hashlib
 import logging
 import os
 import re
 import ssl
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from ibexporter import yaml_file
 from ibexporter.config import Section
 from ibexporter.errors import UsageError
+from ibexporter.serve.logins import Logins
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +27,6 @@ HEADERS = (
     "X-Frame-Options",
     "X-XSS-Protection",
 )
-MOST_REMEMBERED = 256
-# Each check takes a tenth of a second. Past this many waiting, the rest are refused.
-MOST_WAITING = 16
 
 _BCRYPT = re.compile(r"\$2[aby]\$(0[4-9]|1[0-6])\$[./A-Za-z0-9]{53}")
 
@@ -136,9 +130,7 @@ class Security:
     def __init__(self, path: str) -> None:
         self._path = path
         self._stamp: object = None
-        self._accepted: set[bytes] = set()
-        self._checker = ThreadPoolExecutor(1, "bcrypt")
-        self._waiting = 0
+        self.logins = Logins({})
         self.config = WebConfig()
         self.context: ssl.SSLContext | None = None
         self._load(may_switch=True)
@@ -163,26 +155,6 @@ class Security:
             name in tls.client_allowed_sans for _, name in (certificate or {}).get("subjectAltName", ())
         )
 
-    async def allows_login(self, authorization: str) -> bool:
-        users, accepted = self.config.basic_auth_users, self._accepted
-        if not users:
-            return True
-        digest = hashlib.sha256(authorization.encode(errors="replace")).digest()
-        if digest in accepted:
-            return True
-        if self._waiting >= MOST_WAITING:
-            return False
-        self._waiting += 1
-        try:
-            is_right = await asyncio.get_running_loop().run_in_executor(
-                self._checker, _check_login, users, authorization
-            )
-        finally:
-            self._waiting -= 1
-        if is_right and len(accepted) < MOST_REMEMBERED:
-            accepted.add(digest)
-        return is_right
-
     def _load(self, may_switch: bool) -> None:
         self._stamp = self._file_stamps()
         config = yaml_file.load(self._path, WebConfig)
@@ -202,7 +174,7 @@ class Security:
         except (OSError, ValueError) as error:
             raise UsageError(f"{self._path}: {error}") from None
         files_changed = tls != self.config.tls_server_config
-        self.config, self.context, self._accepted = config, context, set()
+        self.config, self.context, self.logins = config, context, Logins(config.basic_auth_users)
         if files_changed:
             self._stamp = self._file_stamps()
 
@@ -215,19 +187,3 @@ class Security:
                 status = os.stat(path)
                 stamps.append((status.st_ino, status.st_ctime_ns, status.st_size))
         return stamps
-
-
-def _check_login(users: dict[str, str], authorization: str) -> bool:
-    import bcrypt
-
-    scheme, _, token = authorization.partition(" ")
-    try:
-        name, _, password = base64.b64decode(token, validate=True).partition(b":")
-    except ValueError:
-        return False
-    hashed = users.get(name.decode(errors="replace"))
-    # An unknown user takes as long as a known one, so that timing names nobody. bcrypt uses 72 bytes at most.
-    matches = scheme.lower() == "basic" and bcrypt.checkpw(
-        password[:72], (hashed or min(users.values())).encode()
-    )
-    return matches and hashed is not None

@@ -1,15 +1,22 @@
 """TLS and basic authentication, against real Prometheus."""
 
+import asyncio
 import base64
 import ssl
 import subprocess
+import time
 import urllib.error
+from collections import Counter
+from types import SimpleNamespace
 
 import bcrypt
 import pytest
 import yaml
 
 from ibexporter.errors import UsageError
+from ibexporter.serve import logins
+from ibexporter.serve.http import REFUSAL_SECONDS
+from ibexporter.serve.logins import Login
 from ibexporter.serve.security import Security
 from tests.support import daemon
 from tests.support.daemon import Daemon
@@ -105,9 +112,7 @@ def test_every_path_needs_the_password_and_gets_the_headers(tree, processes, web
         ):
             with pytest.raises(urllib.error.HTTPError, match="401"):
                 fetch(f"{running.url}/{page}", Authorization=header)
-        response = fetch(
-            f"{running.url}/{page}", Authorization="Basic " + base64.b64encode(b"p:right").decode()
-        )
+        response = fetch(f"{running.url}/{page}", Authorization=login("right"))
         assert response.headers["X-Frame-Options"] == "deny"
 
 
@@ -169,3 +174,41 @@ def test_inline_certificates(tmp_path, web_config):
 def test_what_is_not_supported_is_refused(web_config, config, cause):
     with pytest.raises(UsageError, match=cause):
         Security(web_config(**config))
+
+
+def login(password):
+    return "Basic " + base64.b64encode(f"p:{password}".encode()).decode()
+
+
+def test_wrong_passwords_are_hashed_seldom_and_lock_no_other_client_out(monkeypatch):
+    checks, check = [], bcrypt.checkpw
+    monkeypatch.setattr(bcrypt, "checkpw", lambda *arguments: checks.append(1) or check(*arguments))
+    # Each check seems to take a second, and no time passes between them.
+    clocks = SimpleNamespace(thread_time=lambda: len(checks), monotonic=lambda: 1000)
+    monkeypatch.setattr(logins, "time", clocks)
+
+    async def answers(address, *passwords):
+        return Counter(await asyncio.gather(*(users.check(login(word), address) for word in passwords)))
+
+    async def scenario():
+        assert await answers("stale", *["old"] * 500) == {Login.WRONG: 500}
+        assert len(checks) == 1
+        assert await answers("guesser", *range(500)) == {Login.WRONG: 10, Login.TOO_MANY: 490}
+        assert await answers("stale", *["right"] * 500) == {Login.RIGHT: 500}
+        assert await answers("guesser", "right") == {Login.RIGHT: 1}
+        assert len(checks) == 12
+        clocks.monotonic = lambda: 1000 + 1 / logins.FAILURES_SHARE
+        assert await answers("guesser", "a", "b") == {Login.WRONG: 1, Login.TOO_MANY: 1}
+
+    users = logins.Logins({"p": HASH})
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("config", [{"basic_auth_users": {"p": HASH}}, {"tls_server_config": MUTUAL}])
+def test_a_client_that_is_refused_cannot_retry_quickly(tree, processes, web_config, config):
+    running = Daemon(processes, *daemon.on(tree), "--web.config.file", web_config(**config))
+    began = time.monotonic()
+    for _ in range(9):
+        with pytest.raises(OSError):
+            fetch(f"{running.url}/metrics", Authorization=login("wrong"))
+    assert time.monotonic() - began > 2 * REFUSAL_SECONDS
