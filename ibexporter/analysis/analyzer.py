@@ -30,6 +30,7 @@ class Analyzer:
         self._attribution = Attribution()
         self._examination = Examination(self._devices, self._attribution)
         self._networks = Networks(peers)
+        self._have_jobs_changed = False
         self.wants = Wants()
         self.finished: list[JobView] = []  # in the last update
 
@@ -38,16 +39,19 @@ class Analyzer:
 
     def update(self, observation: Observation) -> Snapshot:
         now = observation.time
-        gone = self._follow_jobs(observation)
+        self._follow_jobs(observation)
         self._devices.keep(observation.present, observation.excluded)
         self._attribution.update(observation, self._devices, self._jobs, self._for_credit)
         self._networks.update(observation, self._devices, self._jobs.values())
         ports = self._devices.port_states(now)
 
+        for job in [job for job in self._unannounced.values() if job.ended_at is None]:
+            try:
+                self._judge(job, observation, ports, has_ended=True)
+            finally:
+                job.end(now)
         for job in self._jobs.values():
             self._judge(job, observation, ports, has_ended=False)
-        for job in gone:
-            self._judge(job, observation, ports, has_ended=True)
         self._examination.update(now, self._jobs, ports)
         self._retire(now)
 
@@ -63,7 +67,7 @@ class Analyzer:
         stale = {source.device for source in observation.sources if source.stale}
         views = [job.view(now) for job in self._jobs.values()]
         views += (self._final_views.get(job_id) or job.view(now) for job_id, job in self._ended.items())
-        return Snapshot(
+        snapshot = Snapshot(
             observation.wall_time,
             self._devices.devices,
             self._devices.lost,
@@ -81,6 +85,8 @@ class Analyzer:
             observation.process,
             observation.simulated,
         )
+        self._announce(now)
+        return snapshot
 
     def _judge(
         self, job: JobTracker, observation: Observation, ports: Sequence[PortState], has_ended: bool
@@ -96,24 +102,22 @@ class Analyzer:
         is_read = not obstacle and any(watched[network] for network in networks)
         job.update(NodeView(now, ports, has_adapter, observation.own_network, is_read, obstacle), has_ended)
 
-    def _follow_jobs(self, observation: Observation) -> list[JobTracker]:
-        """Returns the jobs that have just ended."""
-        before, self._jobs = self._jobs, {}
-        changed = False
-        for reading in observation.jobs:
-            if reading.id in self._jobs:
-                continue
-            job = before.pop(reading.id, None) or self._revive(reading, observation)
-            self._jobs[reading.id] = job
-            if job.reading is not reading:
+    def _follow_jobs(self, observation: Observation) -> None:
+        """Each job is in one of the tables at all times, so that an exception loses none."""
+        readings = {reading.id: reading for reading in reversed(observation.jobs)}
+        for job_id in [job_id for job_id in self._jobs if job_id not in readings]:
+            self._ended[job_id] = self._unannounced[job_id] = self._jobs.pop(job_id)
+            self._have_jobs_changed = True
+        for job_id, reading in reversed(readings.items()):
+            is_new = job_id not in self._jobs
+            job = self._jobs[job_id] = self._revive(reading, observation) if is_new else self._jobs[job_id]
+            if is_new or job.reading is not reading:
+                self._have_jobs_changed = True
                 job.see(reading, observation.time)
-                changed = True
-        for job_id, job in before.items():
-            self._ended[job_id] = self._unannounced[job_id] = job
-        if changed or before:
+        if self._have_jobs_changed:
             self._attribution.follow(self._jobs.values())
             self._networks.follow(self._jobs.values())
-        return list(before.values())
+            self._have_jobs_changed = False
 
     def _revive(self, reading: JobReading, observation: Observation) -> JobTracker:
         """A requeued job carries on its counters, which must not fall."""
@@ -124,13 +128,15 @@ class Analyzer:
         )
 
     def _retire(self, now: float) -> None:
-        self.finished = []
         while self._ended:
             job_id, job = next(iter(self._ended.items()))
             if len(self._ended) <= MOST_ENDED_JOBS and now - (job.ended_at or now) < LINGER_SECONDS:
                 break
             del self._ended[job_id]
             self._final_views.pop(job_id, None)
+
+    def _announce(self, now: float) -> None:
+        self.finished = []
         for job_id, job in list(self._unannounced.items()):
             if now - (job.ended_at or 0) >= ANNOUNCE_SECONDS:
                 del self._unannounced[job_id]

@@ -48,7 +48,10 @@ def serve(listener: socket.socket, answer: Answer) -> NoReturn:
     while True:
         slots.acquire()
         try:
-            threading.Thread(target=answer_and_release, args=(listener.accept()[0],), daemon=True).start()
+            with contextlib.ExitStack() as unless_started:  # or its client would wait for ever
+                connection = unless_started.enter_context(listener.accept()[0])
+                threading.Thread(target=answer_and_release, args=(connection,), daemon=True).start()
+                unless_started.pop_all()
         except (OSError, RuntimeError):  # out of descriptors or threads, for now
             slots.release()
             time.sleep(0.1)

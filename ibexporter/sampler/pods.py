@@ -57,8 +57,9 @@ class PodWatch:
     def group(self, pods: Sequence[Job], now: float) -> list[Job]:
         """Nothing is asked of the API until the node has a pod."""
         if pods and self._url and not self._thread:
-            self._thread = threading.Thread(target=self._run, name="pods", daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._run, name="pods", daemon=True)
+            thread.start()  # if this fails, the next call tries again
+            self._thread = thread
             self._tried.wait(1)
         listed, running = self._listed, self._running
         self._running = {

@@ -126,9 +126,10 @@ class Daemon:
             await asyncio.sleep(HOUSEKEEPING_SECONDS)
             if self._store.age < UNHEALTHY_SECONDS:
                 _notify_systemd("WATCHDOG=1")
-            changed = await asyncio.to_thread(self._security.refresh) if self._security else False
-            if changed:
-                http.drop_connections()
+            with contextlib.suppress(RuntimeError):  # at the limit on threads
+                changed = await asyncio.to_thread(self._security.refresh) if self._security else False
+                if changed:
+                    http.drop_connections()
 
     def _publish(self, snapshot: Snapshot) -> None:
         self._trace.add(snapshot)

@@ -4,12 +4,17 @@ import contextlib
 import os
 import random
 import shutil
+import sys
 import threading
 import time
 
 import pytest
 
 from ibexporter.analysis import analyzer as analysis
+from ibexporter.analysis.attribution import Attribution
+from ibexporter.analysis.job.tracker import JobTracker
+from ibexporter.analysis.networks import Networks
+from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.sampler import inspection
 from tests.support import daemon
@@ -179,3 +184,59 @@ def test_series_are_capped(tree, node):
     assert metrics.value("ibexporter_jobs_over_limit") == 76
     shutil.rmtree(tree.cgroups / SLURM_SCOPE)
     assert len(node.tick().find("ib_job_first_seen_timestamp_seconds")) == analysis.MOST_ENDED_JOBS
+
+
+@pytest.mark.parametrize("method", ["socket.socket.accept", "threading.Thread.start"])
+def test_the_inspector_outlives_running_out_of_descriptors_or_threads(tree, processes, sockets, method):
+    failing = f"""if True:
+        import runpy, socket, threading
+        errors, works = [OSError(24, "") if "accept" in "{method}" else RuntimeError()] * 3, {method}
+        def fail_at_first(self):
+            if errors:
+                raise errors.pop()
+            return works(self)
+        {method} = fail_at_first
+        runpy.run_module("ibexporter", run_name="__main__")
+    """
+    tree.process(10)
+    path = sockets / "inspector"
+    processes.start([sys.executable, "-c", failing, "inspector", *daemon.on(tree), "--path.inspector", path])
+
+    def read():
+        with contextlib.suppress(HelperUnreachable):
+            return Inspector("", str(path)).read({10: 0})
+
+    assert [process.pid for process in wait_for(read)] == [10]
+
+
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [
+        (JobTracker, "see"),
+        (Attribution, "follow"),
+        (Attribution, "update"),
+        (Networks, "update"),
+        (JobTracker, "update"),
+        (Attribution, "traffic"),
+        (JobTracker, "view"),
+    ],
+)
+def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, node, monkeypatch, part, method):
+    ports = {job: tree.device(f"mlx5_{job}") for job in (1, 2, 3)}
+    for job, port in ports.items():
+        tree.slurm_job(job, tree.process(job + 10, holds=[port]))
+    node.tick()
+    for port in ports.values():
+        port.move(4000)
+    node.tick()
+    tree.end_slurm_job(1)
+    tree.end_slurm_job(2)
+    tree.slurm_job(0, tree.process(10))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(part, method, lambda *_: 1 / 0)
+        node.tick()
+    announced = [job.state.id for _ in range(6) if node.tick() for job in node.sampler.finished]
+    metrics = node.tick()
+    assert (metrics.labels("ib_job_info", "job_id"), announced) == ({"0", "3"}, ["1", "2"])
+    assert [s.value for s in metrics.find("ib_job_rdma_transmitted_bytes_total")] == [4000] * 3
+    assert node.tick(400).labels("ib_job_first_seen_timestamp_seconds", "job_id") == {"0", "3"}

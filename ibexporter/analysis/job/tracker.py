@@ -169,8 +169,10 @@ class JobTracker:
             self.judge.start_over()
             self.tcp.earlier_rank_bytes = 0
             self._next_step(now, has_ended)
-        if has_ended:
-            self.ended_at, self.ports = now, frozenset()
+        self._show(now)
+
+    def end(self, now: float) -> None:
+        self.ended_at, self.ports = now, frozenset()
         self._show(now)
 
     def view(self, now: float) -> JobView:
