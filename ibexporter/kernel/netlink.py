@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from functools import lru_cache
 
 ROUTE, SOCK_DIAG, RDMA = 0, 4, 20
 
@@ -16,30 +16,46 @@ ATTRIBUTE = struct.Struct("=HH")
 TYPE_MASK = 0x3FFF
 DUMP_ATTEMPTS = 3
 
+Message = tuple[int, int, int, int, bytes]  # length, type, flags, sequence number and payload
+
 
 def open_socket(protocol: int) -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
 
 
-def messages(datagram: bytes) -> Iterator[tuple[int, int, int, bytes]]:
-    """The type, flags, sequence number and payload of each message."""
-    offset = 0
-    while offset + HEADER.size <= len(datagram):
+def messages(datagram: bytes) -> list[Message]:
+    size = len(datagram)
+    length = HEADER.unpack_from(datagram)[0] if size >= HEADER.size else 0
+    # Most datagrams hold one message, or many of one length, which struct can take apart by itself.
+    if length >= HEADER.size and not size % length and not length % 4:
+        found: list[Message] = list(_alike(length).iter_unpack(datagram))
+        if length == size or {message[0] for message in found} == {length}:
+            return found
+    found, offset = [], 0
+    while offset + HEADER.size <= size:
         length, kind, flags, sequence, _ = HEADER.unpack_from(datagram, offset)
-        if not HEADER.size <= length <= len(datagram) - offset:
-            return
-        yield kind, flags, sequence, datagram[offset + HEADER.size : offset + length]
+        if not HEADER.size <= length <= size - offset:
+            break
+        found.append((length, kind, flags, sequence, datagram[offset + HEADER.size : offset + length]))
         offset += (length + 3) & ~3
+    return found
 
 
-def spans(data: bytes, offset: int = 0) -> Iterator[tuple[int, int, int]]:
+@lru_cache(maxsize=64)
+def _alike(length: int) -> struct.Struct:
+    return struct.Struct(f"=IHHI4x{length - HEADER.size}s")
+
+
+def spans(data: bytes, offset: int = 0) -> list[tuple[int, int, int]]:
     """The type, start and end of each attribute's value."""
-    while offset + ATTRIBUTE.size <= len(data):
-        length, kind = ATTRIBUTE.unpack_from(data, offset)
-        if not ATTRIBUTE.size <= length <= len(data) - offset:
-            return
-        yield kind & TYPE_MASK, offset + ATTRIBUTE.size, offset + length
+    found, size, unpack = [], len(data), ATTRIBUTE.unpack_from
+    while offset + 4 <= size:
+        length, kind = unpack(data, offset)
+        if not 4 <= length <= size - offset:
+            break
+        found.append((kind & TYPE_MASK, offset + 4, offset + length))
         offset += (length + 3) & ~3
+    return found
 
 
 def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
@@ -62,31 +78,33 @@ class Netlink:
 
     def ask(self, kind: int, payload: bytes) -> bytes:
         self._send(kind, REQUEST, payload)
-        return next(self._replies())[1]
+        return self._receive()[0][-1]
 
     def dump(self, kind: int, payload: bytes = b"") -> list[bytes]:
         """Every reply. A dump that a change in the kernel interrupted may lack some, so it is repeated."""
         for _ in range(DUMP_ATTEMPTS):
             self._send(kind, REQUEST | DUMP, payload)
-            replies = list(self._replies())
-            if not any(flags & DUMP_INTERRUPTED for flags, _ in replies):
-                return [reply for _, reply in replies[:-1]]
+            replies = self._receive()
+            while replies[-1][1] != DONE:
+                replies += self._receive()
+            if not any(flags & DUMP_INTERRUPTED for flags in {reply[2] for reply in replies}):
+                return [reply[-1] for reply in replies[:-1]]
         raise OSError(errno.EINTR, "the netlink dump was interrupted every time")
 
     def _send(self, kind: int, flags: int, payload: bytes) -> None:
         self._sequence = self._sequence % 0xFFFFFFFF + 1
         self._socket.send(HEADER.pack(HEADER.size + len(payload), kind, flags, self._sequence, 0) + payload)
 
-    def _replies(self) -> Iterator[tuple[int, bytes]]:
-        """The flags and payload of each reply, the closing one included."""
-        while True:
-            for kind, flags, sequence, payload in messages(self._socket.recv(65536)):
-                if sequence != self._sequence:
-                    continue  # left over from a request that failed
-                if kind in (ERROR, DONE) and len(payload) >= 4:
-                    code = -struct.unpack_from("=i", payload)[0]
-                    if code > 0:
-                        raise OSError(code, os.strerror(code))
-                yield flags, payload
-                if kind == DONE:
-                    return
+    def _receive(self) -> list[Message]:
+        """The next datagram's replies to the last request."""
+        replies: list[Message] = []
+        while not replies or replies[-1][3] != self._sequence:  # left over from a request that failed
+            replies = messages(self._socket.recv(65536))
+        _, kind, _, _, payload = replies[-1]
+        if (
+            kind in (ERROR, DONE)
+            and len(payload) >= 4
+            and (code := -struct.unpack_from("=i", payload)[0]) > 0
+        ):
+            raise OSError(code, os.strerror(code))
+        return replies

@@ -48,17 +48,12 @@ def parse_resources(reply: bytes) -> Resources:
 
 
 def _queue_pair(row: dict[int, bytes]) -> QueuePair:
-    return QueuePair(
-        number=_number(row, QPN),
-        port=_number(row, PORT_INDEX),
-        creator=_number(row, PID),
-        kernel_owner=_text(row, KERNEL_NAME),
-        domain=_number(row, PDN),
-        connected=_number(row, QP_TYPE) in CONNECTED_TYPES,
-        state=_number(row, QP_STATE),
-        send_sequence=_number(row, SQ_PSN),
-        receive_sequence=_number(row, RQ_PSN),
-    )
+    number, port, creator, domain, kind, state, sent, received = [
+        int.from_bytes(row.get(field, b""), sys.byteorder)
+        for field in (QPN, PORT_INDEX, PID, PDN, QP_TYPE, QP_STATE, SQ_PSN, RQ_PSN)
+    ]
+    owner = _text(row, KERNEL_NAME)
+    return QueuePair(number, port, creator, owner, domain, kind in CONNECTED_TYPES, state, sent, received)
 
 
 def parse_queue_pairs(replies: Iterable[bytes]) -> list[QueuePair]:

@@ -4,12 +4,13 @@ import errno
 import socket
 import struct
 from collections.abc import Iterable
+from socket import ntohs
 
 from ibexporter.kernel import netlink
 from ibexporter.kernel.netlink import Netlink
 from ibexporter.model.networking import Socket
 
-BY_FAMILY = 20
+TCPDIAG_GETSOCK = 18
 TCP_INFO, CGROUP_ID = 2, 21
 SYN_RECV, TIME_WAIT, LISTEN, NEW_SYN_RECV = 3, 6, 10, 12
 WANTED_STATES = 0xFFF & ~(1 << SYN_RECV | 1 << TIME_WAIT | 1 << NEW_SYN_RECV)
@@ -17,40 +18,40 @@ CLOSE_GROUPS = 0b101  # TCP over IPv4 and IPv6
 EVENT_BUFFER = 8 << 20  # the kernel caps this at net.core.rmem_max
 MOST_EVENTS = 20_000
 
-# struct inet_diag_msg: family, state, ports, addresses, cookie, uid, inode.
-_MESSAGE = struct.Struct("=BB2xHH16s16s4xQ12xII")
-# From struct tcp_info: bytes_acked, bytes_received, data_segs_in, data_segs_out.
+# Of struct inet_diag_msg: state, ports, addresses, cookie, uid and inode.
+_MESSAGES: dict[int, str] = {
+    socket.AF_INET: "=xB2xHH4s12x4s12x4xQ12xII",
+    socket.AF_INET6: "=xB2xHH16s16s4xQ12xII",
+}
+_MESSAGE_SIZE = 72
+# Of struct tcp_info: bytes_acked, bytes_received, data_segs_in and data_segs_out.
 _INFO = struct.Struct("=120xQQ16xII")
 _CGROUP = struct.Struct("=Q")
 _V4_IN_V6 = bytes(10) + b"\xff\xff"
 
 
-def _offsets(message: bytes) -> tuple[int, int]:
-    """Where tcp_info and the cgroup ID start; 0 for one that is absent."""
+def _shape(message: bytes) -> tuple[struct.Struct, int, int]:
+    """Its fixed part, and where tcp_info and the cgroup ID start; 0 for one that is absent."""
     info = cgroup = 0
-    for kind, start, end in netlink.spans(message, _MESSAGE.size):
+    for kind, start, end in netlink.spans(message, _MESSAGE_SIZE):
         if kind == TCP_INFO and end - start >= _INFO.size:
             info = start
         elif kind == CGROUP_ID and end - start >= _CGROUP.size:
             cgroup = start
-    return info, cgroup
+    return struct.Struct(_MESSAGES.get(message[0], _MESSAGES[socket.AF_INET6])), info, cgroup
 
 
 def parse_sockets(replies: Iterable[bytes]) -> list[Socket]:
     sockets = []
     # Replies of one length and family hold the same attributes, so each shape is searched once.
-    shapes: dict[tuple[int, int], tuple[int, int]] = {}
+    shapes: dict[tuple[int, int], tuple[struct.Struct, int, int]] = {}
     for reply in replies:
-        if len(reply) < _MESSAGE.size:
+        if len(reply) < _MESSAGE_SIZE:
             continue
-        family, state, local_port, remote_port, local, remote, cookie, uid, inode = _MESSAGE.unpack_from(
-            reply
-        )
-        shape = (len(reply), family)
-        info, cgroup = shapes.get(shape) or shapes.setdefault(shape, _offsets(reply))
-        if family == socket.AF_INET:
-            local, remote = local[:4], remote[:4]
-        elif remote.startswith(_V4_IN_V6):
+        key = len(reply), reply[0]
+        fixed, info, cgroup = shapes.get(key) or shapes.setdefault(key, _shape(reply))
+        state, local_port, remote_port, local, remote, cookie, uid, inode = fixed.unpack_from(reply)
+        if len(remote) > 4 and remote.startswith(_V4_IN_V6):
             local, remote = local[12:], remote[12:]
         sent, received, segments_in, segments_out = _INFO.unpack_from(reply, info) if info else (0, 0, 0, 0)
         sockets.append(
@@ -61,9 +62,9 @@ def parse_sockets(replies: Iterable[bytes]) -> list[Socket]:
                 _CGROUP.unpack_from(reply, cgroup)[0] if cgroup else 0,
                 state == LISTEN,
                 local,
-                socket.ntohs(local_port),
+                ntohs(local_port),
                 remote,
-                socket.ntohs(remote_port),
+                ntohs(remote_port),
                 sent,
                 received,
                 segments_in + segments_out,
@@ -73,11 +74,9 @@ def parse_sockets(replies: Iterable[bytes]) -> list[Socket]:
 
 
 def dump_sockets(diagnostics: Netlink) -> list[Socket]:
-    def dump(family: int) -> list[bytes]:
-        request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (TCP_INFO - 1), WANTED_STATES)
-        return diagnostics.dump(BY_FAMILY, request)
-
-    return parse_sockets(dump(socket.AF_INET) + dump(socket.AF_INET6))
+    # A walk of the kernel's table takes milliseconds, however empty it is. This request gives IPv4 and IPv6 in one.
+    request = struct.pack("=3xB48xI4x", 1 << (TCP_INFO - 1), WANTED_STATES)
+    return parse_sockets(diagnostics.dump(TCPDIAG_GETSOCK, request))
 
 
 class CloseEvents:

@@ -49,7 +49,7 @@ class TcpAccount:
         return sum(map(sum, self.totals.values())) - self.peer_bytes
 
     def take_recent(self, role: Role) -> Exchange:
-        taken, self.recent[role] = self.recent[role], Exchange()
+        taken = self.recent[role].take()
         self.rank_bytes += taken.bytes * (role is Role.RANK)
         return taken
 
@@ -60,7 +60,7 @@ Lookup = Callable[[Socket], tuple[TcpAccount | None, Role | None]]
 
 class _Route(NamedTuple):
     total: list[int]
-    role: Role | None  # if the verdict counts it
+    exchange: Exchange | None  # if the verdict counts it
 
 
 @dataclass(slots=True)
@@ -113,7 +113,9 @@ class TcpLedger:
             socket = connection.socket
             has_moved = socket.sent > connection.sent or socket.received > connection.received
             # A process may load its stack after it has opened a socket.
-            if connection.role is None or (has_moved and connection.role is not Role.RANK):
+            if not connection.route and (
+                connection.role is None or (has_moved and connection.role is not Role.RANK)
+            ):
                 has_moved |= self._find_owner(connection, lookup)
             if (has_moved or connection.earlier) and connection.account:
                 route = connection.route or _route(connection, connection.account, now, around)
@@ -150,7 +152,7 @@ def _route(connection: _Connection, account: TcpAccount, now: float, around: Sur
     is_judged = is_peer and connection.role is not Role.LAUNCHER and not around.is_service(socket)
     route = _Route(
         account.total("job" if is_peer else "external", *around.interface_of(socket)),
-        (connection.role or Role.OTHER) if is_judged else None,
+        account.recent[connection.role or Role.OTHER] if is_judged else None,
     )
     # Anything less may yet turn out to be this.
     if account.peers.addresses.get(socket.remote) and connection.role is Role.RANK:
@@ -160,18 +162,21 @@ def _route(connection: _Connection, account: TcpAccount, now: float, around: Sur
 
 def _count(connection: _Connection, account: TcpAccount, route: _Route, seconds: float) -> None:
     socket = connection.socket
-    sent, received = max(0, socket.sent - connection.sent), max(0, socket.received - connection.received)
+    sent, received = socket.sent - connection.sent, socket.received - connection.received
+    if sent < 0 or received < 0:
+        sent, received = max(0, sent), max(0, received)
     segments = (socket.segments - connection.segments) % (1 << 32)
     connection.sent += sent
     connection.received += received
     connection.segments = socket.segments
-    route.total[TX] += sent
-    route.total[RX] += received
-    if route.role is Role.RANK:
-        account.earlier_rank_bytes += connection.earlier
-    connection.earlier = 0
-    if route.role:
-        account.recent[route.role].count(sent + received, segments, seconds)
+    total, exchange = route
+    total[TX] += sent
+    total[RX] += received
+    if connection.earlier:
+        account.earlier_rank_bytes += connection.earlier * (exchange is account.recent[Role.RANK])
+        connection.earlier = 0
+    if exchange:
+        exchange.count(sent + received, segments, seconds)
 
 
 def _with_final_counts(last: Socket, final: Socket) -> Socket:

@@ -24,6 +24,12 @@ class Exchange:
         if amount >= MESSAGE_BYTES * segments:
             self.messages += segments
 
+    def take(self) -> "Exchange":
+        """What it holds, leaving it empty."""
+        taken = Exchange(self.bytes, self.busy_segments, self.messages)
+        self.bytes = self.busy_segments = self.messages = 0
+        return taken
+
     @property
     def weight(self) -> int:
         """In bytes."""

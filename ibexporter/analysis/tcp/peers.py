@@ -97,9 +97,8 @@ class Peers:
         self.pods: Pods | None = None
         self._hosts = HostList(())
         self._strangers: set[bytes] = set()
-        self._ways: dict[
-            bytes, set[bool]
-        ] = {}  # whether it was accepted from each address, or connected to it
+        # For each address: whether connections were accepted from it, made to it, or both.
+        self._ways: dict[bytes, set[bool]] = {}
         self._bulk = self._bulk_at = 0.0
 
     def set_hosts(self, hosts: HostList) -> None:
