@@ -56,10 +56,6 @@ def _remove_if_abandoned(path: str) -> None:
 
 def describe(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
-    return (
-        f"localhost:{port}"
-        if host in ("::", "0.0.0.0")
-        else f"[{host}]:{port}"
-        if ":" in host
-        else f"{host}:{port}"
-    )
+    if host in ("::", "0.0.0.0"):
+        return f"localhost:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

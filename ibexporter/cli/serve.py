@@ -8,7 +8,6 @@ from ibexporter.cli.main import DEFAULT_SOCKET, PORT
 from ibexporter.cli.setup import build_setup, load_config, start_logging
 from ibexporter.errors import UsageError
 from ibexporter.sampler.node import NodeSampler
-from ibexporter.serve import daemon
 from ibexporter.serve.security import Security
 
 log = logging.getLogger(__name__)
@@ -21,6 +20,8 @@ def main(options: Namespace) -> int:
     if options.check:
         print("The configuration is valid.")
         return 0
+    from ibexporter.serve import daemon  # half of the start-up time, which a check can do without
+
     tcp = [listeners.listen_tcp(address) for address in options.addresses or [f":{PORT}"]]
     unix = listeners.listen_unix(options.socket) if options.socket else None
     # Only a daemon that watches the real node speaks for it.

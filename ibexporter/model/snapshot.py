@@ -186,9 +186,8 @@ class JobView(Record, frozen=True):
     tcp: tuple[TcpBytes, ...] = ()
     peers: tuple[str, ...] = ()  # the first few
     link_errors: tuple[tuple[PortId, str, int], ...] = ()
-    peaks: tuple[
-        tuple[PortId, float, float], ...
-    ] = ()  # its highest rate in either direction, and the link's rate
+    # Its highest rate in either direction, and the link's rate.
+    peaks: tuple[tuple[PortId, float, float], ...] = ()
     port_problems: tuple[tuple[PortId, str, float], ...] = ()  # and their seconds
     first_traffic_after: float | None = None
     quiet_seconds: float | None = None

@@ -13,6 +13,7 @@ from ibexporter.analysis.link import health
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import UNKNOWN_REASONS, JobView, Snapshot
 from ibexporter.model.verdicts import Verdict
+from ibexporter.printable import few
 
 Severity = Literal["bad", "warn", "note"]
 
@@ -37,15 +38,10 @@ def gather(snapshot: Snapshot) -> tuple[Notice, ...]:
     for notice in (*jobs, *_of_node(snapshot)):
         alike.setdefault(notice.code, []).append(notice)
     merged = (
-        replace(same[0], subjects=_few([notice.subjects for notice in same])) for same in alike.values()
+        replace(same[0], subjects=few([*dict.fromkeys(n.subjects for n in same)], SUBJECTS_SHOWN))
+        for same in alike.values()
     )
     return tuple(sorted(merged, key=lambda notice: ("bad", "warn", "note").index(notice.severity)))
-
-
-def _few(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - SUBJECTS_SHOWN} more" if len(names) > SUBJECTS_SHOWN else ""
-    return ", ".join(names[:SUBJECTS_SHOWN]) + more
 
 
 def _of_job(view: JobView) -> Iterator[Notice]:

@@ -1,6 +1,7 @@
 """The node at a glance, for its page and for `top`. It holds nothing that the metrics do not."""
 
 import socket
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ibexporter.analysis.link import health, lane_use
@@ -73,6 +74,11 @@ def _total(rates: Iterable[Rates]) -> Rates:
     return sum(rate[TX] for rate in listed), sum(rate[RX] for rate in listed)
 
 
+def job_rates(job: JobView) -> tuple[Rates, Rates]:
+    """Over RDMA, and over TCP to its other nodes."""
+    return _total(row.rates for row in job.rdma), _total(row.rates for row in job.tcp if row.peer == "job")
+
+
 def _job_row(
     job: JobView, shown_labels: Collection[str], capacities: Mapping[PortId, float | None]
 ) -> JobRow:
@@ -89,8 +95,7 @@ def _job_row(
         private.get("name", ""),
         state.verdict.value,
         state.causes[0].code if state.causes else state.unknown_reason,
-        _total(row.rates for row in job.rdma),
-        _total(row.rates for row in job.tcp if row.peer == "job"),
+        *job_rates(job),
         any(row.attribution == "estimated" and any(row.rates) for row in job.rdma),
         _total(row.rates for row in job.possible),
         max(uses, default=None),
@@ -115,12 +120,25 @@ def _ended_row(job: JobView, shown_labels: Collection[str]) -> EndedRow:
     )
 
 
-def _port_row(port: PortState, traffic: PortTraffic, jobs: Sequence[JobView]) -> PortRow:
-    over_rdma = [
-        job.state.id for job in jobs if any(row.port == port.id for row in (*job.rdma, *job.possible))
-    ]
-    over_ip = [job.state.id for job in jobs if any(row.interface in port.info.netdevs for row in job.tcp)]
-    holders = (job.state.id for job in jobs if port.id in job.state.ports)
+class _Users:
+    """The IDs of the jobs on each port and interface."""
+
+    def __init__(self, jobs: Sequence[JobView]) -> None:
+        self.holding: dict[PortId, list[str]] = defaultdict(list)
+        self.over_rdma: dict[PortId, list[str]] = defaultdict(list)
+        self.over_ip: dict[str, list[str]] = defaultdict(list)
+        for job in jobs:
+            for port in job.state.ports:
+                self.holding[port].append(job.state.id)
+            for port in {row.port for row in (*job.rdma, *job.possible)}:
+                self.over_rdma[port].append(job.state.id)
+            for row in job.tcp:
+                self.over_ip[row.interface].append(job.state.id)
+
+
+def _port_row(port: PortState, traffic: PortTraffic, users: _Users) -> PortRow:
+    holders, over_rdma = users.holding[port.id], users.over_rdma[port.id]
+    over_ip = dict.fromkeys(job for netdev in port.info.netdevs for job in users.over_ip[netdev])
     way = "IPoIB" if port.info.is_infiniband else "TCP"
     has_storage = Outsider.KERNEL.value in traffic.unattributed
     total = sum(sum(row.bytes) for row in traffic.lanes) if any(traffic.rates or ()) else 0
@@ -149,9 +167,9 @@ def _port_row(port: PortState, traffic: PortTraffic, jobs: Sequence[JobView]) ->
 
 def summarise(snapshot: Snapshot, shown_labels: Collection[str], age: float = 0) -> Overview:
     running = [job for job in snapshot.jobs if not job.state.ended]
-    traffic = {port.id: port for port in snapshot.traffic}
+    traffic, users = {port.id: port for port in snapshot.traffic}, _Users(running)
     ports = tuple(
-        _port_row(port, traffic.get(port.id) or PortTraffic(port.id), running) for port in snapshot.ports
+        _port_row(port, traffic.get(port.id) or PortTraffic(port.id), users) for port in snapshot.ports
     )
     warnings = (
         *(f"{name} has gone." for name in snapshot.lost_devices),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.printable import few
 from ibexporter.report.archive import when
 from ibexporter.report.story_records import Cause, Fault, Story, Use
 from ibexporter.report.terminal import duration, size
 
-NAMES_SHOWN = 4
 DID = {
     Verdict.TCP_FALLBACK: ("has fallen back to TCP", "fell back to TCP"),
     Verdict.MIXED: ("has used heavy TCP beside RDMA", "used heavy TCP beside RDMA"),
@@ -33,11 +33,6 @@ class Listing(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     left_out: int = 0
-
-
-def few(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 def _nodes(number: int) -> str:

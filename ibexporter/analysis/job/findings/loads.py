@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ibexporter.model.hardware import PortId
-from ibexporter.model.records import RX, TX, Pair
+from ibexporter.model.records import Pair, subtract
 from ibexporter.model.snapshot import Rates
 from ibexporter.model.usage import Owner, Usage
 
@@ -49,9 +49,8 @@ class Loads:
             return {}
 
         def rates(later: Pair, before: Pair) -> Rates:
-            return max(0, later[TX] - before[TX]) / (now - then), max(0, later[RX] - before[RX]) / (
-                now - then
-            )
+            sent, received = subtract(later, before)
+            return max(0, sent) / (now - then), max(0, received) / (now - then)
 
         return {
             port: Load(
