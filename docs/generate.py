@@ -17,8 +17,8 @@ METRICS = """\
 Names that end in `_total` are counters, and the rest are gauges. A value that cannot be read is left out, never
 given as zero. So is a label with no value.
 
-The daemon samples on its own schedule and serves scrapes from memory, because a read can hang for minutes and a
-fallback must be seen between scrapes. `ibexporter_sample_timestamp_seconds` says how fresh the data is.
+The daemon [samples on its own schedule](sampling.md) and serves scrapes from memory, because a read can hang for
+minutes and a fallback must be seen between scrapes. `ibexporter_sample_timestamp_seconds` says how fresh the data is.
 """
 
 CAUSES = """\

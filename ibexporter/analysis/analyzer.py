@@ -1,5 +1,6 @@
 """Ties ports, sockets and jobs together into a snapshot."""
 
+import math
 from collections.abc import Sequence
 
 from ibexporter import config
@@ -18,6 +19,8 @@ LINGER_SECONDS = 300
 MOST_ENDED_JOBS = 256
 # Its last bytes arrive a little after it has gone, so its totals are announced this much later.
 ANNOUNCE_SECONDS = 3
+# The longest time between two samples of a job that is yet to show its transport, and of one that has.
+UNJUDGED_PAUSE, JUDGED_PAUSE = 3, 5
 
 
 class Analyzer:
@@ -56,12 +59,16 @@ class Analyzer:
         self._retire(now)
 
         faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
+        watches = self._examination.watches(self._jobs)
         self.wants = Wants(
-            self._examination.watches(self._jobs),
+            watches,
             self._attribution.outsiders(),
             self._networks.lookups,
             any(code.startswith("pkey") for code in faults),
             self._attribution.sweeps(),
+            0 if watches else self._pause(),
+            # Following queue pairs takes a sample each second, which is no reason to read the sockets as often.
+            JUDGED_PAUSE if watches and all(job.is_off_tcp for job in self._jobs.values()) else 0,
         )
         # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}
@@ -87,6 +94,17 @@ class Analyzer:
         )
         self._announce(now)
         return snapshot
+
+    def _pause(self) -> float:
+        jobs = self._jobs.values()
+        if (
+            self._unannounced
+            or self._attribution.is_waiting
+            or any(job.judge.is_close_to_verdict for job in jobs)
+        ):
+            return 0
+        pauses = (UNJUDGED_PAUSE if job.may_yet_fall_back else JUDGED_PAUSE for job in jobs)
+        return min(pauses, default=math.inf)
 
     def _judge(
         self, job: JobTracker, observation: Observation, ports: Sequence[PortState], has_ended: bool

@@ -53,20 +53,14 @@ class Attribution:
                 ledger = self._ledgers.get(port.id) or self._ledgers.setdefault(port.id, PortLedger())
                 if port.reading.info.is_counted_elsewhere:
                     continue
-                outcome = ledger.update(interval, sweep, owners, port)
-                _tell(jobs, port.id, owners, outcome, sweep)
-                for account, amount in outcome.credits:
-                    if job := for_credit(account.name):
-                        job.totals.credit(port.id, account.kind, amount)
-                for job_id, rate in outcome.rates.items():
-                    if job := for_credit(job_id):
-                        job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
-                for job_id, testimony in outcome.testimony.items():
-                    if job := for_credit(job_id):
-                        job.judge.hear(testimony)
-                for job_id, share in outcome.lanes:
-                    if job := for_credit(job_id):
-                        job.totals.credit_lanes(port.id, share)
+                parts = [(interval, sweep, owners)]
+                if interval.split and owners is not ledger.owners:
+                    early, late = interval.parts()
+                    parts = [(early, None, ledger.owners), (late, sweep, owners)]
+                for part, its_sweep, its_owners in parts:
+                    outcome = ledger.update(part, its_sweep, its_owners, port)
+                    _tell(jobs, port.id, its_owners, outcome, its_sweep)
+                    _credit(for_credit, port, outcome)
         if len(self._ledgers) != len(devices.ports):
             self._ledgers = {port_id: self._ledgers[port_id] for port_id in devices.ports}
             self._owners = {
@@ -85,6 +79,10 @@ class Attribution:
                 watches[port.device] = other | ledger.watch if other else ledger.watch
         return watches
 
+    @property
+    def is_waiting(self) -> bool:
+        return any(ledger.is_waiting for ledger in self._ledgers.values())
+
     def sweeps(self) -> frozenset[str]:
         return frozenset(port.device for port, ledger in self._ledgers.items() if ledger.wants_sweep)
 
@@ -101,14 +99,29 @@ class Attribution:
     def _owners_of(self, reading: DeviceReading) -> Owners:
         device = reading.device
         can_measure = reading.can_query and device.numbers_packets is not False
-        counts_bytes = all(
-            port.bytes != (None, None) or not port.link.active or port.info.is_counted_elsewhere
-            for port in reading.ports
-        )
+        counts_bytes = True
+        for port in reading.ports:
+            if port.bytes == (None, None) and port.link.active and not port.info.is_counted_elsewhere:
+                counts_bytes = False
         basis = (device, reading.usage, self._population, can_measure, counts_bytes)
         if device.name not in self._owners or self._owners[device.name][0] != basis:
             self._owners[device.name] = basis, find_owners(*basis)
         return self._owners[device.name][1]
+
+
+def _credit(find_job: Callable[[str], JobTracker | None], port: PortHistory, outcome: Outcome) -> None:
+    for account, amount in outcome.credits:
+        if job := find_job(account.name):
+            job.totals.credit(port.id, account.kind, amount)
+    for job_id, rate in outcome.rates.items():
+        if job := find_job(job_id):
+            job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
+    for job_id, testimony in outcome.testimony.items():
+        if job := find_job(job_id):
+            job.judge.hear(testimony)
+    for job_id, share in outcome.lanes:
+        if job := find_job(job_id):
+            job.totals.credit_lanes(port.id, share)
 
 
 def _tell(

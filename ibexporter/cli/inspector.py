@@ -21,7 +21,7 @@ def _answer(procfs: str, data: bytes) -> tuple[Reply, list[socket.socket]]:
         request = msgspec.json.decode(data, type=Request)
         if request.pod:
             return Reply(pod_name=pod_logs.pod_name(*request.pod)), []
-        reply = Reply(ProcessReader(procfs).read_all(request.versions))
+        reply = Reply(ProcessReader(procfs).read_all(request.processes))
         return reply, network.open_sockets_of(procfs, request.network_of) if request.network_of else []
     except (OSError, msgspec.DecodeError) as error:
         return Reply(error=str(error)), []

@@ -50,7 +50,8 @@ def main(options: Namespace) -> int:
     child = Child(command)
     sampler = NodeSampler(setup, finder.find)
     sampler.sample(time.monotonic())
-    sampling = SamplingLoop(sampler, 1, lambda snapshot: None)
+    # Nothing announces the command's ranks, so every sample that may be taken is needed.
+    sampling = SamplingLoop(sampler, setup.config, lambda snapshot: None, needed_at=time.monotonic)
     if not child.start():
         return exit_like(child.wait())
     finder.is_running = True

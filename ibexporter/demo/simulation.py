@@ -110,7 +110,15 @@ class Simulation:
         pid = next(self._pids)
         files = tuple(file for adapter in self.adapters for file in adapter.device.files)
         rank = Process(
-            pid, "app", uid, 0, True, NETWORK, (pid,), files if VERBS[0] in runtime.mapped else (), 1, runtime
+            pid,
+            "app",
+            uid,
+            0,
+            True,
+            NETWORK,
+            (pid,),
+            files if VERBS[0] in runtime.mapped else (),
+            runtime=runtime,
         )
         processes = (rank, *(replace(rank, pid=next(self._pids), sockets=()) for _ in range(ranks - 1)))
         pids = tuple(process.pid for process in processes)

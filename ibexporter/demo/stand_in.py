@@ -55,7 +55,13 @@ class DemoSampler(Simulation):
     def warm_up(self) -> Iterator[Snapshot]:
         return (self.sample(self._began - ago) for ago in range(WARM_UP_SECONDS, 0, -1))
 
-    def sample_traffic(self, now: float, patience: float) -> None:
+    def pause(self, now: float) -> float:
+        return 1
+
+    def has_news(self, now: float) -> bool:
+        return False
+
+    def glance(self, is_checked: bool) -> None:
         """The simulation moves in whole samples."""
 
     def reconfigure(self, config: Config) -> None:

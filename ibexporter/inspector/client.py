@@ -11,7 +11,7 @@ from ibexporter.inspector.protocol import PortReply, PortRequest, Reply, Request
 from ibexporter.kernel import network, pod_logs
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Process
+from ibexporter.model.workload import Known, Process
 
 AnyReply = TypeVar("AnyReply")
 
@@ -25,10 +25,10 @@ class Inspector:
         self._procfs = procfs
         self._path = socket_path
 
-    def read(self, versions: Mapping[int, int]) -> list[Process]:
+    def read(self, wanted: Mapping[int, Known]) -> list[Process]:
         if not self._path:
-            return ProcessReader(self._procfs).read_all(versions)
-        return self._ask(Request(dict(versions)))[0].processes if versions else []
+            return ProcessReader(self._procfs).read_all(wanted)
+        return self._ask(Request(dict(wanted)))[0].processes if wanted else []
 
     def pod_name(self, directory: str, uid: str) -> tuple[str, str]:
         if not self._path:

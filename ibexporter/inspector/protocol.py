@@ -6,16 +6,16 @@ from msgspec import Meta
 
 from ibexporter.model.hardware import Tables
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Process
+from ibexporter.model.workload import Known, Process
 
 Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
 PodUid = Annotated[str, Meta(pattern="^[0-9a-f-]{32,36}$")]
 
-LARGEST_REQUEST = 1 << 20
+LARGEST_REQUEST = 4 << 20
 
 
 class Request(Record, frozen=True):
-    versions: dict[Pid, int] = {}  # the processes to read, and the version that the daemon has of each
+    processes: dict[Pid, Known] = {}
     network_of: Pid | None = None
     pod: tuple[str, PodUid] | None = None  # the folder of pods' logs, and the pod to name
 

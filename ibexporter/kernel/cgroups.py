@@ -1,5 +1,6 @@
 """Walks the cgroup tree, v1 and v2 alike."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from ibexporter.model.records import Record
 # Of one job. Those nearest its top are read first, so deep nesting hides none of the scheduler's own.
 MOST_CGROUPS = 2048
 MOST_PROCESSES = 4096
+OPEN_STAMPS = 8
 
 
 class Members(Record, frozen=True):
@@ -31,6 +33,41 @@ def subdirectories(path: str) -> list[os.DirEntry[str]]:
             return list(islice((e for e in entries if e.is_dir(follow_symlinks=False)), 4 * MOST_CGROUPS))
     except OSError:
         return []
+
+
+class Stamps:
+    """Tells cheaply whether directories have gained or lost subdirectories.
+
+    A cgroup's times stand still, so there one that comes as another goes is not noticed.
+    """
+
+    def __init__(self) -> None:
+        self._directories: list[int | str] = []
+        self._stamps: list[object] = []
+
+    def __del__(self) -> None:
+        for directory in self._directories[:OPEN_STAMPS]:
+            if isinstance(directory, int):
+                os.close(directory)
+
+    def add(self, path: str) -> None:
+        directory: int | str = path
+        if len(self._directories) < OPEN_STAMPS:  # looking up the path is most of the cost
+            with contextlib.suppress(OSError):
+                directory = os.open(path, os.O_PATH)
+        self._directories.append(directory)
+        self._stamps.append(_stamp(directory))
+
+    def hold(self) -> bool:
+        return list(map(_stamp, self._directories)) == self._stamps
+
+
+def _stamp(directory: int | str) -> object:
+    try:
+        status = os.stat(directory)
+    except OSError:
+        return None
+    return status.st_ino, status.st_nlink, status.st_mtime_ns
 
 
 def _read_pids(cgroup: str) -> list[int]:

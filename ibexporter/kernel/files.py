@@ -1,13 +1,16 @@
 """Tolerant reads of sysfs and procfs, where any file may be missing, vanish or fail."""
 
+import operator
 import os
 import re
 import resource
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress, count, repeat
 
-ATTRIBUTE_SIZE = 4096
+ATTRIBUTE_SIZE, NUMBER_SIZE = 4096, 64
 
-
+_DESCRIPTOR, _CONTENT = operator.attrgetter("descriptor"), operator.attrgetter("content")
 _LEADING_NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|-?[0-9]{1,20}")
 
 
@@ -73,31 +76,47 @@ def read_link(path: str) -> str:
 class Attribute:
     """A short file that is read again and again through one descriptor."""
 
-    __slots__ = ("_descriptor", "_live", "_path")
+    __slots__ = ("_live", "_path", "content", "descriptor")
 
     def __init__(self, path: str, live: bool) -> None:
-        self._descriptor = -1
+        self.descriptor = -1
+        self.content = b""
         self._path = path
         self._live = live
 
     def __del__(self) -> None:
         self.close()
 
-    def read(self, unreplaced: bool = False) -> bytes:
-        """Raises OSError. `unreplaced` says that the caller knows the file to be the one that was opened."""
-        # Outside a real sysfs, a file can be replaced under an open descriptor.
-        if self._descriptor >= 0 and (self._live or unreplaced or os.fstat(self._descriptor).st_nlink):
-            return os.pread(self._descriptor, 64, 0)
+    def read(self) -> bytes:
+        """Raises OSError."""
+        if self.descriptor >= 0:
+            before, self.content = self.content, os.pread(self.descriptor, NUMBER_SIZE, 0)
+            # Outside a real sysfs, a file that stands still may have been replaced.
+            if self._live or self.content != before or os.fstat(self.descriptor).st_nlink:
+                return self.content
         self.close()
-        self._descriptor = os.open(self._path, os.O_RDONLY)
+        self.descriptor = os.open(self._path, os.O_RDONLY)
         try:
-            return os.read(self._descriptor, 64)
+            self.content = os.read(self.descriptor, NUMBER_SIZE)
+            return self.content
         finally:
             # Half of the descriptor limit stays free for scrapers and everything else.
-            if self._descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            if self.descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
                 self.close()
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            self._descriptor = -1
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+
+def read_together(files: Sequence[Attribute]) -> list[int]:
+    """At a fraction of the cost. Gives the positions of those that have changed. Raises OSError."""
+    descriptors = list(map(_DESCRIPTOR, files))
+    if -1 in descriptors:
+        raise OSError("a file is not open")
+    contents = list(map(os.pread, descriptors, repeat(NUMBER_SIZE), repeat(0)))
+    changed = list(compress(count(), map(operator.ne, contents, map(_CONTENT, files))))
+    for at in changed:
+        files[at].content = contents[at]
+    return changed

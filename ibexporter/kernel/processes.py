@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from ibexporter.kernel import allowlist, procfs, stack_files
+from ibexporter.kernel import allowlist, descriptors, procfs, stack_files
 from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
 from ibexporter.kernel.procfs import Status
-from ibexporter.model.workload import TICKS_PER_SECOND, Process, Runtime, SettingsFile
+from ibexporter.model.workload import TICKS_PER_SECOND, Known, Process, Runtime, SettingsFile
 
 ENVIRONMENT_LIMIT = 2 << 20
 VALUE_LIMIT = 512
@@ -25,8 +25,7 @@ MOST_DESCRIPTORS = 4_000_000
 MOST_BYTES_READ = 4 << 30
 MOST_BYTES_KEPT = 4 << 20
 
-_DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|ipath|cxi\d+))(?: \(deleted\))?$")
-_MAPPED_PATH = re.compile(rb" (/[^\n]*)")
+_MAPPED_PATH = re.compile(rb"/[^\n]*")
 _MEMLOCK = re.compile(r"^Max locked memory +(\d+)(?: +(\d+))?", re.MULTILINE)
 
 # Ranks read their files as they start, and the files are often on shared storage. So each is read once for them all.
@@ -79,11 +78,11 @@ class ProcessReader:
         self._room_left = MOST_BYTES_KEPT
         self._is_cut_short = False  # the process being read
 
-    def read_all(self, versions: Mapping[int, int]) -> list[Process]:
-        """Those of the processes that still exist. The caller gives the version it has of each, or 0."""
-        return [process for pid, known in versions.items() if (process := self._read(pid, known))]
+    def read_all(self, wanted: Mapping[int, Known]) -> list[Process]:
+        """Those of the processes that still exist."""
+        return [process for pid, known in wanted.items() if (process := self._read(pid, known))]
 
-    def _read(self, pid: int, known_version: int) -> Process | None:
+    def _read(self, pid: int, known: Known) -> Process | None:
         path = f"{self._procfs}/{pid}"
         before = self._stat(path)
         status = procfs.read_status(self._procfs, pid)
@@ -92,9 +91,14 @@ class ProcessReader:
         name, uid = (status.name, status.uid) if status else ("", None)
         self._is_cut_short = False
         try:
-            sockets, devices = self._read_descriptors(path)
-            version = hash((*before, len(name), uid or 0, len(sockets), len(devices))) or 1
-            known_version = known_version if any(before) else 0  # a captured tree may lack `stat`
+            opened = descriptors.read(path, self._descriptors_left, known.file_runs)
+            self._descriptors_left -= opened.count
+            self._is_cut_short |= not self._descriptors_left
+            started, threads, size = before
+            # The heap changes all the time, and says nothing of libraries.
+            mapped = size - (status.heap_bytes if status else 0)
+            version = hash((started, threads, mapped, len(name), uid or 0, len(opened.devices))) or 1
+            known_version = known.version if any(before) else 0  # a captured tree may lack `stat`
             if version != known_version and min(self._bytes_left, self._room_left) <= 0:
                 version, self._is_cut_short = known_version, True  # its turn comes with the next reading
             runtime = None if version == known_version else self._read_runtime(path, status, before[0])
@@ -115,9 +119,9 @@ class ProcessReader:
             before[0],
             True,
             network,
-            sockets,
-            devices,
-            version,
+            opened.sockets,
+            opened.devices,
+            Known(version, opened.runs),
             runtime,
             output,
             self._is_cut_short,
@@ -131,34 +135,6 @@ class ProcessReader:
             return int(fields[19]), int(fields[17]), int(fields[20])
         except (IndexError, ValueError):
             return 0, 0, 0
-
-    def _read_descriptors(self, path: str) -> tuple[tuple[int, ...], tuple[str, ...]]:
-        try:
-            directory = os.open(f"{path}/fd", os.O_RDONLY | os.O_DIRECTORY)
-        except FileNotFoundError:
-            return (), ()
-        sockets, devices = [], set()
-        try:
-            with os.scandir(directory) as entries:
-                names = [entry.name for entry in islice(entries, self._descriptors_left)]
-            self._descriptors_left -= len(names)
-            self._is_cut_short |= not self._descriptors_left
-            for name in names:
-                try:
-                    target = os.readlink(name, dir_fd=directory)
-                except PermissionError:
-                    raise
-                except OSError:
-                    continue
-                if target.startswith("socket:["):
-                    sockets.append(int(target[8:-1]))
-                elif "/dev/" in target and (match := _DEVICE_FILE.search(target)):
-                    devices.add(match[1] or match[2])
-        except FileNotFoundError:
-            pass
-        finally:
-            os.close(directory)
-        return tuple(sockets), tuple(sorted(devices))
 
     def _read_runtime(self, path: str, status: Status | None, started: int) -> Runtime:
         memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
@@ -209,11 +185,10 @@ def _read_files(
         _files.clear()
     for candidate in stack_files.candidates(mapped, places, read_link(f"{path}/cwd")):
         key = (*reader, candidate.path, candidate.prefix, candidate.overrides)
-        if (
-            file := _files.get(key)
-            if key in _files
-            else _files.setdefault(key, stack_files.read(candidate, locate))
-        ):
+        file = (
+            _files.get(key) if key in _files else _files.setdefault(key, stack_files.read(candidate, locate))
+        )
+        if file:
             yield file
 
 
@@ -231,11 +206,11 @@ def _look_inside(path: str, init_path: str, status: Status | None) -> tuple[dict
 
     The job may own this tree, so no link in it is followed and no file in it is opened.
     """
-    with contextlib.ExitStack() as descriptors:
+    with contextlib.ExitStack() as opened:
 
         def enter(name: str, parent: int | None, flags: int) -> int:
             descriptor = os.open(name, os.O_DIRECTORY | flags, dir_fd=parent)
-            descriptors.callback(os.close, descriptor)
+            opened.callback(os.close, descriptor)
             return descriptor
 
         try:

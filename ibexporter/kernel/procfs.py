@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ibexporter.kernel.files import list_numbers, read_text
 from ibexporter.model.records import Record
 
-_FIELD = re.compile(r"^(Name|Tgid|PPid|Uid|Gid|Groups):[ \t]*(.*)$", re.MULTILINE)
+_FIELD = re.compile(r"\n(Name|Tgid|PPid|Uid|Gid|Groups|VmData):[ \t]*(.*)")
 
 
 class Status(Record, frozen=True):
@@ -15,10 +15,11 @@ class Status(Record, frozen=True):
     parent: int
     uid: int
     groups: frozenset[int]
+    heap_bytes: int = 0
 
 
 def read_status(procfs: str, pid: int) -> Status | None:
-    fields = dict(_FIELD.findall(read_text(f"{procfs}/{pid}/status")))
+    fields = dict(_FIELD.findall("\n" + read_text(f"{procfs}/{pid}/status")))
     try:
         groups = fields.get("Gid", "").split()[:1] + fields.get("Groups", "").split()
         return Status(
@@ -27,6 +28,7 @@ def read_status(procfs: str, pid: int) -> Status | None:
             parent=int(fields.get("PPid", 0)),
             uid=int(fields["Uid"].split()[0]),
             groups=frozenset(map(int, groups)),
+            heap_bytes=int(fields.get("VmData", "0").split()[0]) * 1024,
         )
     except (LookupError, ValueError):
         return None

@@ -51,17 +51,17 @@ class _FamilyText:
         self._lines: dict[tuple[str, ...], str] = {}
         self._labels: tuple[tuple[str, ...], ...] = ()
         self._template = ""
-        self._columns: views.Columns | None = None
-        self._text = b""
+        self.columns: views.Columns | None = None
+        self.text = b""
         self.has_moved = False
 
-    def render(self, columns: views.Columns) -> bytes:
-        if columns != self._columns:
+    def render(self, columns: views.Columns) -> None:
+        if columns != self.columns:
             if columns.labels != self._labels:
                 self._make_template(columns.labels)
-            self.has_moved = self._columns is not None
-            self._columns, self._text = columns, (self._template % columns.values).encode()
-        return self._text
+            self.has_moved = self.columns is not None
+            self.text = (self._template % columns.values).encode()
+        self.columns = columns
 
     def _make_template(self, labels: tuple[tuple[str, ...], ...]) -> None:
         family = self._family
@@ -115,8 +115,9 @@ class _Section:
             texts: tuple[list[bytes], ...] = ([], [])
             for family, columns in self._view(*parts).items():
                 known = self._families[family] = earlier.get(family) or _FamilyText(family, self._form)
-                text = known.render(columns)
-                texts[known.has_moved].append(text)
+                if columns is not known.columns:
+                    known.render(columns)
+                texts[known.has_moved].append(known.text)
             for chunk, pieces in zip(self.chunks, texts, strict=True):
                 chunk.set(b"".join(pieces))
         self._parts = parts

@@ -1,5 +1,6 @@
-"""Holds the latest snapshot, and has its encoding ready by the time a scraper is expected."""
+"""Holds the latest snapshot. It learns when each scraper comes, and has a fresh encoding ready by then."""
 
+import math
 import threading
 import time
 from dataclasses import dataclass, field
@@ -9,10 +10,12 @@ from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder, Format
 from ibexporter.model.snapshot import Snapshot
 
 MOST_SCRAPERS = 16
-# A snapshot is served for a second. This leaves half as much again for a scraper that comes early.
-LOOKAHEAD_SECONDS = 1.5
-# One that is overdue is waited for this long, as is the second scrape of one whose rhythm is not known.
-PATIENCE_SECONDS = 65
+# A snapshot is wanted this long before a scraper is expected, and is served as it is up to this age.
+LEAD_SECONDS, FRESH_SECONDS = 0.3, 1.3
+# A scraper that is this much overdue is no longer expected.
+OVERDUE_SECONDS = 1
+# After a request from a person's page or command, snapshots are wanted as often as possible for this long.
+VIEWER_SECONDS = 3
 
 
 class Variant(NamedTuple):
@@ -23,10 +26,13 @@ class Variant(NamedTuple):
 @dataclass
 class _Scraper:
     last: float
-    interval: float = 0
+    interval: float = math.inf
 
-    def is_expected(self, now: float) -> bool:
-        return -LOOKAHEAD_SECONDS < now - (self.last + self.interval) < PATIENCE_SECONDS
+    def next_after(self, time: float, now: float) -> float:
+        expected = self.last + self.interval
+        if expected < now - OVERDUE_SECONDS:
+            return math.inf
+        return expected if expected >= time else time + (expected - time) % self.interval
 
 
 @dataclass
@@ -43,7 +49,7 @@ class Store:
         self._encoding = threading.Lock()
         self._served = _Served(Snapshot())
         self._scrapers: dict[tuple[object, Variant], _Scraper] = {}
-        self._published_at = 0.0
+        self._published_at = self._viewed_at = -math.inf
 
     def show_labels(self, job_labels: tuple[str, ...]) -> None:
         self.job_labels = job_labels
@@ -61,19 +67,31 @@ class Store:
     def publish(self, snapshot: Snapshot) -> None:
         served, now = _Served(snapshot), time.monotonic()
         for (_, variant), scraper in list(self._scrapers.items()):
-            if scraper.is_expected(now):
+            if scraper.next_after(now - OVERDUE_SECONDS, now) <= now + FRESH_SECONDS:
                 self._encode(served, variant)
         self._served, self._published_at = served, now
 
-    def ready_body(self, variant: Variant, client: object) -> bytes | None:
-        """The body if it is already encoded. The client is noted, to be expected next time."""
+    def needed_at(self) -> float:
+        """When the next snapshot should be taken."""
+        now, stale_at = time.monotonic(), self._published_at + FRESH_SECONDS
+        if now - self._viewed_at < VIEWER_SECONDS:
+            return now
+        scrapes = [scraper.next_after(stale_at, now) for scraper in list(self._scrapers.values())]
+        return min(scrapes, default=math.inf) - LEAD_SECONDS
+
+    def note_viewer(self) -> None:
+        self._viewed_at = time.monotonic()
+
+    def note_scraper(self, variant: Variant, client: object) -> None:
         now = time.monotonic()
         if scraper := self._scrapers.get((client, variant)):
-            scraper.interval, scraper.last = now - scraper.last, now
+            scraper.interval, scraper.last = max(now - scraper.last, 0.001), now
         else:
             if len(self._scrapers) >= MOST_SCRAPERS:
                 del self._scrapers[min(self._scrapers, key=lambda key: self._scrapers[key].last)]
             self._scrapers[client, variant] = _Scraper(now)
+
+    def ready_body(self, variant: Variant) -> bytes | None:
         return self._served.bodies.get(variant)
 
     def body(self, variant: Variant) -> bytes:

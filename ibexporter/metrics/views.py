@@ -1,10 +1,10 @@
 """Turns each part of a snapshot into series."""
 
+import operator
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import chain, count
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, compress, count
 
 from ibexporter import __version__
 from ibexporter.analysis.job.causes import BY_CODE, PRECEDENCE
@@ -13,12 +13,12 @@ from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
 from ibexporter.model import counters
 from ibexporter.model.hardware import FULL_MEMBER, PARTITION, Device
-from ibexporter.model.records import RX, TX
+from ibexporter.model.records import RX, TX, Record
 from ibexporter.model.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
 from ibexporter.printable import printable
 
 
-class Columns(NamedTuple):
+class Columns(Record, frozen=True, gc=False):
     """A family's series, as the encoder takes them."""
 
     labels: tuple[tuple[str, ...], ...]
@@ -81,27 +81,38 @@ def inventory(
 
 
 class SlowCounters:
-    """Most series are here, and the set of them seldom changes. So where each value goes is worked out once."""
+    """Most series are here, and few of them change. So where each value goes is worked out once."""
 
     def __init__(self) -> None:
         self._layout: object = None
-        self._positions: Series = {}
+        self._values: list[float] = []
+        self._families: list[Family] = []  # of each value
+        self._positions: dict[Family, list[int]] = {}
+        self._series: dict[Family, Columns] = {}
 
     def __call__(self, owners: Sequence[CounterValues]) -> Series:
-        layout = [(owner.id, *owner.values) for owner in owners]
-        if layout != self._layout:
-            rows, position = _table(), count()
-            for owner in owners:
-                labels = tuple(owner.id) if owner.id.number else (owner.id.device,)
-                for counter in owner.values:
-                    own_labels = (*labels, counter.index) if counter.index else labels
-                    rows[f.OF_QUANTITY[counter.quantity]].append((own_labels, next(position)))
-            self._layout, self._positions = layout, _columns(rows)
-        value_at: Callable[[Any], float] = [*chain(*(owner.values.values() for owner in owners))].__getitem__
-        return {
-            family: Columns(labels, tuple(map(value_at, positions)))
-            for family, (labels, positions) in self._positions.items()
-        }
+        before, values = self._values, [*chain.from_iterable([owner.values.values() for owner in owners])]
+        changed = set(compress(self._families, map(operator.ne, values, before)))
+        if (layout := [(owner.id, *owner.values) for owner in owners]) != self._layout:
+            self._lay_out(owners)
+            self._layout, changed = layout, set(self._families)
+        self._values = values
+        for family in changed:
+            own = tuple(map(values.__getitem__, self._positions[family]))
+            self._series[family] = Columns(self._series[family].labels, own)
+        return self._series
+
+    def _lay_out(self, owners: Sequence[CounterValues]) -> None:
+        rows, position = _table(), count()
+        self._families, self._positions = [], defaultdict(list)
+        for owner in owners:
+            labels = tuple(owner.id) if owner.id.number else (owner.id.device,)
+            for counter in owner.values:
+                family = f.OF_QUANTITY[counter.quantity]
+                rows[family].append(((*labels, counter.index) if counter.index else labels, 0))
+                self._families.append(family)
+                self._positions[family].append(next(position))
+        self._series = dict(_columns(rows))
 
 
 def traffic(ports: Sequence[PortTraffic]) -> Series:
@@ -111,7 +122,7 @@ def traffic(ports: Sequence[PortTraffic]) -> Series:
         rows[f.OF_QUANTITY[counters.BYTES[d]]] = [(port.id, value) for port, value in counting]
         rows[f.PEAK[d]] = [(port.id, round(port.peaks[d])) for port, _ in counting if port.peaks]
         rows[f.BANDS[d]] = [
-            ((*port.id, band), round(seconds, 2))
+            ((*port.id, band), seconds and round(seconds, 2))
             for port, _ in counting
             for band, seconds in zip(BANDS, port.band_seconds[d], strict=False)
         ]

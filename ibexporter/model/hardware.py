@@ -1,6 +1,7 @@
 """Devices and ports, and what one reading of them holds."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -123,6 +124,16 @@ class Ipoib(NamedTuple):
     packets_received: int
 
 
+class Glances(Record, frozen=True):
+    """A port's byte counters, between two readings."""
+
+    times: Sequence[float] = ()
+    durations: Sequence[float] = ()
+    bytes: Sequence[Sequence[int]] = ((), ())  # for each direction; empty if it was not read
+    # The last of the times at which the jobs, and the device's users, were still those of the reading before.
+    checked_at: float = -math.inf
+
+
 class PortReading(Record, frozen=True):
     id: PortId
     info: PortInfo
@@ -134,6 +145,7 @@ class PortReading(Record, frozen=True):
     tables: Tables = Tables()
     lanes_status: str = "unsupported"
     ipoib: Ipoib | None = None
+    glances: Glances = Glances()  # since the last reading
     packets: MaybePair = (None, None)  # only if they were read just now
     queries: Queries | None = None
 

@@ -1,5 +1,6 @@
 """What the sampler gives the analysis, and what the analysis asks of it in return."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ibexporter.model.hardware import DeviceReading
@@ -51,3 +52,5 @@ class Wants(Record, frozen=True):
     names: tuple[bytes, ...] = ()
     tables: bool = False
     sweeps: frozenset[str] = frozenset()  # the devices whose slower counters should be read now
+    pause: float = math.inf  # the longest that the next sample should wait
+    socket_pause: float = 0  # the shortest that the next reading of the sockets need wait

@@ -32,6 +32,21 @@ class Runtime(Record, frozen=True):
     files: tuple[SettingsFile, ...] = ()  # the first wins
 
 
+class FileRuns(Record, frozen=True):
+    """Of a process with many descriptors: the long runs of them that are neither sockets nor devices."""
+
+    count: int  # of all its descriptors
+    highest: int
+    runs: tuple[tuple[int, int], ...]  # each from its first number to before its second
+
+
+class Known(Record, frozen=True):
+    """What an earlier reading of a process found, and the next need not read again."""
+
+    version: int = 0  # of the runtime: changes whenever that may have
+    file_runs: FileRuns | None = None
+
+
 class Process(Record, frozen=True):
     pid: int
     name: str = ""
@@ -41,9 +56,8 @@ class Process(Record, frozen=True):
     network: int = 0  # the namespace's inode
     sockets: tuple[int, ...] = ()
     devices: tuple[str, ...] = ()
-    # Changes whenever the runtime may have. If it has not, `runtime` is left out.
-    version: int = 0
-    runtime: Runtime | None = None
+    known: Known = Known()
+    runtime: Runtime | None = None  # left out if its version has not changed
     output: str = ""  # of a batch script: the file that its standard output goes to
     is_cut_short: bool = False  # by a limit
 

@@ -5,7 +5,8 @@ from collections import deque
 from typing import NamedTuple
 
 from ibexporter.model.records import Record
-from ibexporter.model.snapshot import JobView, Rates, Snapshot
+from ibexporter.model.snapshot import Rates, Snapshot
+from ibexporter.report.overview import job_rates
 
 KEPT_SAMPLES = 300
 
@@ -13,6 +14,7 @@ KEPT_SAMPLES = 300
 class _Sample(NamedTuple):
     number: int
     time: float
+    span: float
     names: tuple[tuple[str, object], ...]
     rates: "array[float]"  # two for each name
 
@@ -22,33 +24,31 @@ class Plots(Record, frozen=True):
 
     last: int  # ask for what is after this
     times: list[float]
+    spans: list[float]  # the longest that each sample should have followed the one before
     series: dict[str, tuple[list[int | None], list[int | None]]]
-
-
-def job_rates(job: JobView) -> Rates:
-    """Over RDMA, and over TCP to its other nodes: each in its busier direction."""
-    rdma, tcp = (
-        [row.rates for row in rows] for rows in (job.rdma, [row for row in job.tcp if row.peer == "job"])
-    )
-    return max(map(sum, zip(*rdma, strict=True)), default=0), max(map(sum, zip(*tcp, strict=True)), default=0)
 
 
 class Trace:
     """Written by the sampler's thread and read by the event loop."""
 
     def __init__(self) -> None:
-        self._samples: deque[_Sample] = deque([_Sample(0, 0, (), array("f"))], maxlen=KEPT_SAMPLES)
+        self._samples: deque[_Sample] = deque([_Sample(0, 0, 0, (), array("f"))], maxlen=KEPT_SAMPLES)
+        self._pause = 0.0
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot, pause: float) -> None:
+        """The next is due within `pause` seconds."""
         rates: dict[tuple[str, object], Rates] = {
             ("port", port.id): port.rates for port in snapshot.traffic if port.rates
         }
-        rates |= {("job", job.state.id): job_rates(job) for job in snapshot.jobs if not job.state.ended}
+        for job in snapshot.jobs:
+            if not job.state.ended:
+                rdma, tcp = job_rates(job)
+                rates["job", job.state.id] = max(rdma), max(tcp)
         names, last = tuple(rates), self._samples[-1]
         values = array("f", [rate for pair in rates.values() for rate in pair])
-        self._samples.append(
-            _Sample(last.number + 1, snapshot.wall_time, last.names if names == last.names else names, values)
-        )
+        names = last.names if names == last.names else names  # one copy for all
+        self._samples.append(_Sample(last.number + 1, snapshot.wall_time, self._pause, names, values))
+        self._pause = pause
 
     def after(self, number: int) -> Plots:
         kept = list(self._samples)
@@ -62,6 +62,5 @@ class Trace:
                 first, second = series[name]
                 first[at], second[at] = int(sample.rates[2 * position]), int(sample.rates[2 * position + 1])
         times = [round(sample.time, 1) for sample in samples]
-        return Plots(
-            kept[-1].number, times, {f"{kind} {name}": rows for (kind, name), rows in series.items()}
-        )
+        named = {f"{kind} {name}": rows for (kind, name), rows in series.items()}
+        return Plots(kept[-1].number, times, [sample.span for sample in samples], named)

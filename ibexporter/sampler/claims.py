@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from ibexporter.inspector.client import Inspector
+from ibexporter.model.workload import Known
 from ibexporter.sampler.workers import Source, Workers
 
 PATIENCE = 0.2
@@ -28,5 +29,5 @@ class Claims:
         return self._known
 
     def _read(self, pid: int) -> str:
-        runtimes = (process.runtime for process in self._inspector.read({pid: 0}))
+        runtimes = (process.runtime for process in self._inspector.read({pid: Known()}))
         return next((runtime.environment.get("PBS_JOBID", "") for runtime in runtimes if runtime), "")

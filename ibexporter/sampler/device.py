@@ -1,11 +1,10 @@
 """Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
 
 import contextlib
+import math
 import os
 from collections.abc import Mapping
 from functools import partial
-
-from msgspec.structs import replace
 
 from ibexporter.kernel import counter_files, identity, procfs, switchdev
 from ibexporter.kernel.drivers import UNKNOWN
@@ -13,17 +12,19 @@ from ibexporter.kernel.files import list_directory, list_numbers
 from ibexporter.kernel.mounts import Root
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
 from ibexporter.model.counters import Counter
-from ibexporter.model.hardware import Device, DeviceReading
+from ibexporter.model.hardware import Device, DeviceReading, Glances
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Usage, Watch
 from ibexporter.sampler import planes
-from ibexporter.sampler.polling import CounterFiles, take_errors
+from ibexporter.sampler.glances import NO_GLANCES, Glancer
+from ibexporter.sampler.polling import CounterFiles, Failures
 from ibexporter.sampler.port import Options, PortSampler, SweepTimers
 from ibexporter.sampler.port_files import Location
 from ibexporter.sampler.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
-DESCRIPTION_INTERVAL = 120
+# With jobs on the node, and without.
+DESCRIPTION_INTERVAL, IDLE_DESCRIPTION_INTERVAL = 120, 600
 # A new device's ports, verbs file and interfaces appear a moment after it does.
 SETTLING_SECONDS = 2
 
@@ -45,17 +46,20 @@ class DeviceSampler:
         self._options = options
         self._descriptions = Timer(DESCRIPTION_INTERVAL)
         self._sweeps = SweepTimers(options)
+        self._settled_at = math.inf
         self._layout: object = None
         self._driver = UNKNOWN
         self._device = Device(name)
         self._ports: list[PortSampler] = []
         self._uplinks: tuple[list[int], dict[int, str]] = ([], {})  # of all these ports
         self._ports_repeat: bool | None = False
+        self._failures = Failures()
         self._files = CounterFiles({}, live=False)
         self._counters: Mapping[Counter, int] = {}
         self._netlink: RdmaNetlink | None = None
         self._policy: QueryPolicy | None = None
         self._usage: Usage | None = None
+        self.glancer = Glancer(options.clock)
 
     def describe_again(self) -> None:
         self._descriptions.expire()
@@ -65,37 +69,49 @@ class DeviceSampler:
         for timers in (self._sweeps, *(port.sweeps for port in self._ports)):
             timers.retime(options)
 
+    def have_users_changed(self) -> bool:
+        if not self.glancer.lock.acquire(False):
+            return False
+        try:
+            return bool(self._usage and self._policy and self._policy.is_out_of_date())
+        finally:
+            self.glancer.lock.release()
+
     def read(self, now: float, request: Request) -> DeviceReading:
-        if self._descriptions.due(now):
+        with self.glancer.lock:
+            # One that is only a moment old would make a false peak.
+            taken = self.glancer.take(before=self._options.clock() - self._options.traffic_interval / 2)
+            glances = dict(zip(self._ports, taken, strict=False))
+            self._read_counters(now, request)
+            # Bytes, packets and sequence numbers are compared, so they are read together and last.
+            reading = self._read_bytes(now, glances)
+            knows_users = bool(self._usage) or not request.count_users
+            self.glancer.follow([port.traffic.byte_counters for port in self._ports], knows_users)
+            if not self._policy:
+                return reading
+            return self._policy.complete(
+                reading,
+                request.watches,
+                request.queue_pairs_per_second,
+                lambda: [port.traffic.read_packets(now) for port in self._ports],
+            )
+
+    def _read_counters(self, now: float, request: Request) -> None:
+        self._descriptions.retime(DESCRIPTION_INTERVAL if request.count_users else IDLE_DESCRIPTION_INTERVAL)
+        if self._descriptions.due(now) or now >= self._settled_at:
             self._describe(now)
         self._usage = self._policy.survey() if self._policy and request.count_users else None
-        failed_reads = 0
-        if self._files.files and self._sweeps.usual.due(now):
-            if self._files.sweep(now, self._sweeps.full.due(now)):
-                self._counters = dict(self._files.values)
-            failed_reads += take_errors(self._files.files.values())
+        sweeps = self._sweeps
+        if self._files.files and sweeps.usual.due(now) and self._files.sweep(now, sweeps.full.due(now)):
+            self._counters = dict(self._files.values)
         for port in self._ports:
             if request.refresh_tables:
                 port.lanes.table_reads.expire()
             if request.sweep:
                 port.sweeps.usual.expire()
-            failed_reads += port.read_counters(now, self._netlink)
+            port.read_counters(now, self._netlink)
 
-        # Bytes, packets and sequence numbers are compared, so they are read together and last.
-        reading = self.read_traffic(now)
-        if failed_reads:
-            reading = replace(reading, failed_reads=failed_reads)
-        if not self._policy:
-            return reading
-        return self._policy.complete(
-            reading,
-            request.watches,
-            request.queue_pairs_per_second,
-            lambda: [port.traffic.read_packets(now) for port in self._ports],
-        )
-
-    def read_traffic(self, now: float) -> DeviceReading:
-        """The byte counters alone."""
+    def _read_bytes(self, now: float, glances: Mapping[PortSampler, Glances]) -> DeviceReading:
         began = self._options.clock()
         for port in self._ports:
             port.traffic.read_bytes(now)
@@ -104,14 +120,16 @@ class DeviceSampler:
             self._ports_repeat = planes.repeat_bytes(self._ports, now)
             for port in self._ports[1:] if self._ports_repeat else ():
                 port.leave_counting_to_another()
-        ports = tuple(port.reading() for port in self._ports)
+        ports = tuple(port.reading(glances.get(port, NO_GLANCES)) for port in self._ports)
         if self._ports_repeat:
             ports = planes.as_one_link(ports)
-        return DeviceReading(began, self._device, ports, self._counters, self._usage, duration)
+        failed_reads, self._failures.count = self._failures.count, 0
+        return DeviceReading(
+            began, self._device, ports, self._counters, self._usage, duration, failed_reads=failed_reads
+        )
 
     def _describe(self, now: float) -> None:
-        if self._layout is None:
-            self._descriptions.next = now + SETTLING_SECONDS
+        self._settled_at = now + SETTLING_SECONDS if self._layout is None else math.inf
         self._driver = identity.identify_driver(self._path)
         self._device = identity.describe_device(self._sysfs.path, self._name, self._driver, self._sysfs.live)
         if self._sysfs.live and not self._netlink and "netlink" in self._options.collectors:
@@ -138,7 +156,7 @@ class DeviceSampler:
             self._layout = layout
             self._ports = [
                 PortSampler(
-                    Location(self._sysfs, self._path, number, self._driver, uplink),
+                    Location(self._sysfs, self._path, number, self._driver, self._failures, uplink),
                     self._device,
                     self._options,
                 )
@@ -148,7 +166,9 @@ class DeviceSampler:
             self._ports_repeat = None if may_repeat else False
             if "hardware" in self._options.collectors:
                 self._files = CounterFiles(
-                    counter_files.device_files(self._path, self._driver, lanes=False), self._sysfs.live
+                    counter_files.device_files(self._path, self._driver, lanes=False),
+                    self._sysfs.live,
+                    self._failures,
                 )
         for port in self._ports:
             port.describe(self._device)

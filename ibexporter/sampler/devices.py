@@ -11,13 +11,16 @@ from ibexporter.kernel.mounts import Root
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.observation import SourceStatus, Wants
 from ibexporter.model.usage import Usage
-from ibexporter.sampler.device import DeviceSampler, Request
+from ibexporter.sampler.device import SETTLING_SECONDS, DeviceSampler, Request
+from ibexporter.sampler.glances import Glancer
 from ibexporter.sampler.port import Options
 from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
 # While a job asks for a partition key that seems absent, the tables are read again this often.
 TABLES_INTERVAL = 30
+# A read that outlasts its sample is handed in with the next. After one, samples follow closely for this long.
+SLOW_DEVICE_SECONDS = 90
 
 
 @dataclass
@@ -42,6 +45,8 @@ class DeviceSet:
         self._listed: dict[str, int] = {}
         self._devices: dict[str, _Device] = {}
         self._table_reads = Timer(TABLES_INTERVAL)
+        self._glancers: list[Glancer] = []
+        self._hasty_until = 0.0
         self.present: frozenset[str] = frozenset()
         self.excluded: frozenset[str] = frozenset()
         # Whether the last readings suggest that some process has opened or closed a device.
@@ -68,6 +73,7 @@ class DeviceSet:
         self._listing.run(partial(list_devices, self._sysfs))
         if (listed := self._listing.take()) is not None and listed != self._listed:
             self._follow(listed)
+            self._hasty_until = max(self._hasty_until, now + SETTLING_SECONDS + 1)
         if self._hotplug.happened():
             for device in self._devices.values():
                 device.sampler.describe_again()
@@ -77,9 +83,17 @@ class DeviceSet:
             request = Request(count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps)
             workers.start(device.source, partial(device.sampler.read, now, request), now)
 
-    def start_traffic(self, workers: Workers, now: float) -> None:
-        for device in self._devices.values():
-            workers.start(device.source, partial(device.sampler.read_traffic, now), now)
+    def have_users_changed(self) -> bool:
+        return any(device.sampler.have_users_changed() for device in self._devices.values())
+
+    def glance(self, is_checked: bool) -> None:
+        for glancer in self._glancers:
+            glancer.glance(is_checked)
+
+    def wants_haste(self, now: float) -> bool:
+        if any(device.source.busy for device in self._devices.values()):
+            self._hasty_until = now + SLOW_DEVICE_SECONDS
+        return now < self._hasty_until
 
     def collect(self) -> list[DeviceReading]:
         readings = []
@@ -105,17 +119,19 @@ class DeviceSet:
 
     def _follow(self, listed: dict[str, int]) -> None:
         self._listed = listed
-        before, self._devices = self._devices, {}
+        before, devices = self._devices, {}
         for entry, inode in sorted(listed.items()):
             name = as_text(entry)
             if not self._selection.wants(name):
                 continue
             if name in before and before[name].inode == inode:
-                self._devices[name] = before[name]
+                devices[name] = before[name]
             elif not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
                 self._listed = {}  # a dangling link: look again next time
             else:
                 sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
-                self._devices[name] = _Device(inode, sampler, Source("device", name))
-        self.present = frozenset(self._devices)
+                devices[name] = _Device(inode, sampler, Source("device", name))
+        self._devices = devices  # in one step, because glances come from another thread
+        self._glancers = [device.sampler.glancer for device in devices.values()]
+        self.present = frozenset(devices)
         self.excluded = frozenset(name for name in map(as_text, listed) if not self._selection.wants(name))

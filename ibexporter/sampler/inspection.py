@@ -14,7 +14,7 @@ from ibexporter.kernel.cgroups import MOST_PROCESSES, CgroupTree, Members
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Hints, JobReading, Process, Runtime
+from ibexporter.model.workload import Hints, JobReading, Known, Process, Runtime
 from ibexporter.sampler.workers import STALE_SECONDS
 from ibexporter.schedulers.base import Job, Place, Scheduler
 
@@ -41,7 +41,8 @@ class Inspection:
         self._lock = threading.Lock()
         self._under_way: dict[int, tuple[object, float]] = {}  # by thread: for which user, and since when
 
-    def read(self, job: Job, before: JobReading) -> Inspected:
+    def read(self, job: Job, before: JobReading, is_thorough: bool) -> Inspected:
+        """A thorough reading looks again at the descriptors that were files."""
         scheduler = job.scheduler
         if job.cgroups:
             members = self._tree.members(job.cgroups, scheduler.supervisor_cgroup)
@@ -64,17 +65,20 @@ class Inspection:
                 )
             self._under_way[threading.get_ident()] = (reader, now)
         try:
-            return Inspected(self._read_processes(job, members, before))
+            return Inspected(self._read_processes(job, members, before, is_thorough))
         finally:
             with self._lock:
                 del self._under_way[threading.get_ident()]
 
-    def _read_processes(self, job: Job, members: Members, before: JobReading) -> JobReading:
+    def _read_processes(
+        self, job: Job, members: Members, before: JobReading, is_thorough: bool
+    ) -> JobReading:
         scheduler = job.scheduler
         known = {process.pid: process for process in before.processes}
+        wanted = {pid: known[pid].known if pid in known else Known() for pid in members.pids}
         try:
             fresh = self._inspector.read(
-                {pid: known[pid].version if pid in known else 0 for pid in members.pids}
+                {pid: Known(k.version) for pid, k in wanted.items()} if is_thorough else wanted
             )
             trusted = Hints() if before.processes else scheduler.trusted_hints(job.name, self._place)
         except HelperUnreachable:

@@ -12,7 +12,7 @@ from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.kernel.procfs import read_cgroups
 from ibexporter.model.networking import Socket
 from ibexporter.model.observation import SourceStatus
-from ibexporter.model.workload import JobReading
+from ibexporter.model.workload import JobReading, Process
 from ibexporter.sampler.inspection import Inspected, Inspection
 from ibexporter.sampler.workers import Source, Workers
 from ibexporter.schedulers.base import Found, Job
@@ -22,11 +22,46 @@ ROUTINE_SHARE, LONGEST_PAUSE = 0.0005, 60
 # A sign of change is followed at once; one that keeps coming, within this share and about this many seconds.
 PROMPTED_SHARE, PROMPTED_PAUSE = 0.005, 5
 LONGEST_COST = 3
+# A young job is still starting its ranks. It is read ever more seldom, but at first within this many seconds.
+YOUNG_PAUSE = 10
+# Descriptors that were files are looked at again this often, and when a socket of the job's is not found.
+THOROUGH_SECONDS = 300
+MOST_SOUGHT = 10_000
 CALM_SECONDS = 10
 # Where nothing announces that a device was opened, this few processes are simply read every time.
 FEW_PROCESSES = 32
 # A job whose ID cannot be learnt in this time goes by its cgroup's name.
 ID_PATIENCE = 3
+
+
+class _Search:
+    """For the sockets that a job may have made. One can have taken the place of a file that is not looked at."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Socket] = []
+        self._sought: list[Socket] = []
+        self._missing: list[Socket] = []
+        self._thorough_at: float | None = None
+
+    def begin(self, now: float) -> bool:
+        """Returns whether this reading should be thorough."""
+        is_thorough = self._thorough_at is None or now >= self._thorough_at
+        if is_thorough:
+            self._thorough_at = now + THOROUGH_SECONDS
+        self._sought, self.waiting = [] if is_thorough else self.waiting, []
+        return is_thorough
+
+    def end(self, processes: Collection[Process]) -> None:
+        if any(process.known.file_runs for process in processes):
+            found = {inode for process in processes for inode in process.sockets}
+            self._missing = [socket for socket in self._sought if socket.inode not in found]
+
+    def insist(self) -> None:
+        self._thorough_at = None
+
+    def has_missed(self, is_open: Callable[[Socket], bool]) -> bool:
+        missing, self._missing = self._missing, []
+        return any(socket.inode and is_open(socket) for socket in missing)
 
 
 @dataclass
@@ -42,6 +77,7 @@ class _Entry:
     prompts: int = 0  # in a row
     # A node has many pods that have nothing to do with the fabric. They stay out of sight until one does.
     is_shown: bool = True
+    search: _Search = field(default_factory=_Search)
 
     def is_due(self, now: float, jobs: int) -> bool:
         cost = min(self.source.duration, LONGEST_COST)
@@ -57,10 +93,8 @@ class _Entry:
             and waited >= max(3, cost / PROMPTED_SHARE)
         ):
             return True
-        # A young job is still starting its ranks.
         young = max(
-            (now - max(self.first_seen, self.young_since)) / 2,
-            min(50 * cost, max(PROMPTED_PAUSE / 2, 2 * cost)),
+            (now - max(self.first_seen, self.young_since)) / 2, min(cost / PROMPTED_SHARE, YOUNG_PAUSE)
         )
         return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)
 
@@ -68,11 +102,12 @@ class _Entry:
 class JobSampler:
     def __init__(self, find: Callable[[float], Found], inspection: Inspection, procfs: str) -> None:
         self._procfs = procfs
-        self.find = find
+        self._find = find
         self._inspection = inspection
         self._source: Source[Found] = Source("jobs")
         self._entries: dict[tuple[str, str, int], _Entry] = {}
         self._errors = 0
+        self._stirred_at = -math.inf
         self.found: Found | None = None
 
     @property
@@ -83,13 +118,26 @@ class JobSampler:
     def may_show_jobs(self) -> bool:
         return self.found is None or any(entry.is_shown for entry in self._entries.values())
 
+    @property
+    def has_unshown_jobs(self) -> bool:
+        """Only while none is shown: on Kubernetes there are always some."""
+        entries = self._entries.values()
+        return bool(entries) and not any(entry.is_shown and not entry.is_empty for entry in entries)
+
+    def wants_haste(self, now: float) -> bool:
+        """Whether some job has lately come, gone or shown a sign of change, or is still being read."""
+        is_reading = self._source.busy or any(entry.source.busy for entry in self._entries.values())
+        return is_reading or now - self._stirred_at < CALM_SECONDS
+
     def start(self, workers: Workers, now: float) -> None:
-        workers.start(self._source, partial(self.find, now), now)
+        workers.start(self._source, partial(self._find, now), now)
 
     def collect(self, now: float) -> None:
         found = self._source.take()
         if found is None or found == self.found:
             return
+        if found.jobs or self._entries:
+            self._stirred_at = now
         before, self._entries = self._entries, {}
         for job in found.jobs:
             key = (job.scheduler.name, job.name, job.run)
@@ -103,18 +151,23 @@ class JobSampler:
             entry.job = job
         self.found = found
 
-    def prompt(self, users_changed: bool, announced: bool, sockets: Collection[Socket]) -> None:
+    def prompt(
+        self,
+        users_changed: bool,
+        announced: bool,
+        sockets: Collection[Socket],
+        is_open: Callable[[Socket], bool],
+    ) -> None:
         """Marks the jobs that may have opened a device, or made one of these new sockets."""
         entries = self._entries.values()
         is_cheap = not announced and sum(len(entry.reading.processes) for entry in entries) <= FEW_PROCESSES
-        uids, cgroups = {s.uid for s in sockets}, {s.cgroup for s in sockets}
         for entry in entries:
-            reading = entry.reading
-            if reading.cgroup_ids and not cgroups.isdisjoint(reading.cgroup_ids):
+            own = _may_be_own(entry.reading, sockets) if sockets else []
+            entry.search.waiting = [*entry.search.waiting, *own][-MOST_SOUGHT:]
+            if entry.search.has_missed(is_open) or (users_changed and not announced):
+                entry.search.insist()
                 entry.prompted = True
-            elif sockets:
-                entry.prompted |= reading.uid is None or any(p.uid in uids for p in reading.processes)
-            entry.prompted |= users_changed
+            entry.prompted |= bool(own) or users_changed
             if is_cheap and entry.source.duration < 0.05:
                 entry.prompted, entry.prompts = True, 0
 
@@ -135,11 +188,17 @@ class JobSampler:
     def start_inspections(self, workers: Workers, now: float) -> None:
         for entry in self._entries.values():
             self._take(entry)
+            if entry.prompted:
+                self._stirred_at = now
             if not entry.source.busy and entry.is_due(now, len(self._entries)):
                 in_a_row = entry.prompted and now - entry.read_at < CALM_SECONDS
                 entry.prompts = min(entry.prompts + 1, 8) if in_a_row else 0
                 entry.prompted, entry.read_at = False, now
-                workers.start(entry.source, partial(self._inspection.read, entry.job, entry.reading), now)
+                workers.start(
+                    entry.source,
+                    partial(self._inspection.read, entry.job, entry.reading, entry.search.begin(now)),
+                    now,
+                )
 
     def readings(self, now: float) -> list[JobReading]:
         readings = []
@@ -177,7 +236,13 @@ class JobSampler:
             reading = result.reading
             entry.prompted |= result.postponed
             entry.is_empty = reading is None
+            entry.search.end(reading.processes if reading else ())
             if reading and reading != entry.reading:
                 self._errors += reading.obstacle == "inspector_unreachable"
                 entry.reading = replace(reading, id=entry.reading.id or reading.id)
                 entry.is_shown = entry.is_shown or may_use_fabric(reading.processes)
+
+
+def _may_be_own(job: JobReading, sockets: Collection[Socket]) -> list[Socket]:
+    uids = {process.uid for process in job.processes}
+    return [s for s in sockets if s.cgroup in job.cgroup_ids or s.uid in uids or job.uid is None]

@@ -1,68 +1,115 @@
-"""Samples on a steady beat, on a thread of its own, so that nothing a job or device does reaches a scrape."""
+"""Decides when to sample, on a thread of its own, so that nothing a job or device does reaches a scrape.
+
+A *sample* reads all that is due, and makes a snapshot. It is taken only as often as something needs one.
+Between samples a *glance* reads the byte counters, so that no burst is missed, and looks for news.
+"""
 
 import logging
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from ibexporter.config import Config
 from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.sampler.workers import Source, Workers
 
 log = logging.getLogger(__name__)
 
-INTERVAL = 1.0
+SHORTEST_PAUSE = 1.0
 
 
 class Sampler(Protocol):
     @property
     def finished(self) -> list[JobView]: ...
     def sample(self, now: float) -> Snapshot: ...
-    def sample_traffic(self, now: float, patience: float) -> None: ...
+    def pause(self, now: float) -> float: ...
+    def has_news(self, now: float) -> bool: ...
+    def glance(self, is_checked: bool) -> None: ...
     def reconfigure(self, config: Config) -> None: ...
 
 
 class SamplingLoop:
-    def __init__(self, sampler: Sampler, traffic_seconds: float, publish: Callable[[Snapshot], None]) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        config: Config,
+        publish: Callable[[Snapshot], None],
+        needed_at: Callable[[], float],
+    ) -> None:
+        """`needed_at` says when the snapshots' readers want the next one."""
         self._sampler = sampler
-        self._beats = round(INTERVAL / traffic_seconds)  # in each interval
+        self._config = config
         self._publish = publish
-        self._configs: deque[Config] = deque(maxlen=1)
-        self._stopping = threading.Event()
+        self._needed_at = needed_at
+        self._new_configs: deque[Config] = deque(maxlen=1)
+        self._glancers = Workers()  # a glance can hang, like any read
+        self._alarm = threading.Event()
+        self._rest: object = None  # stands for the time between two samples, while it lasts
+        self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
+    def hurry(self) -> None:
+        self._alarm.set()
+
     def reconfigure(self, config: Config) -> None:
-        """It takes effect with the next sample."""
-        self._configs.append(config)
+        self._new_configs.append(config)
+        self._alarm.set()
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._is_stopping = True
+        self._alarm.set()
         self._thread.join(timeout=2)
+        self._glancers.close()
 
     def _run(self) -> None:
-        origin, step = time.monotonic(), INTERVAL / self._beats
-        beat = next_full = 0
-        while True:
+        due = time.monotonic()
+        while not self._is_stopping:
             now = time.monotonic()
+            # Counting from when it was due keeps the beat steady.
+            beat = due if 0 <= now - due < SHORTEST_PAUSE / 2 else now
             try:
-                if self._configs and beat >= next_full:
-                    config = self._configs.pop()
-                    self._beats = round(INTERVAL / config.sampling.traffic_seconds)
-                    origin, step, beat, next_full = now, INTERVAL / self._beats, 0, 0
-                    self._sampler.reconfigure(config)
-                if beat >= next_full:
-                    next_full = (beat // self._beats + 1) * self._beats
-                    self._publish(self._sampler.sample(now))
-                else:
-                    self._sampler.sample_traffic(now, step / 2)
+                if self._new_configs:
+                    self._config = self._new_configs.pop()
+                    self._sampler.reconfigure(self._config)
+                self._publish(self._sampler.sample(now))
+                due = min(beat + self._sampler.pause(now), self._needed_at())
             except Exception:
                 log.exception("sampling failed")
-            # Beats that were missed are skipped, and one that would come too soon after a late one too.
-            beat = max(beat + 1, math.ceil((max(time.monotonic(), now + step / 2) - origin) / step))
-            if self._stopping.wait(origin + beat * step - time.monotonic()):
+                due = now
+            due = max(due, beat + SHORTEST_PAUSE, time.monotonic() + SHORTEST_PAUSE / 4)
+            self._rest_between(beat, due)
+
+    def _rest_between(self, start: float, end: float) -> None:
+        self._alarm.clear()
+        if self._is_stopping or self._new_configs:
+            return
+        self._rest = rest = object()
+        each_second = round(1 / self._config.sampling.traffic_seconds)
+        steps = round(end - start) * each_second
+        if steps > 1:
+            times = [start + (end - start) * step / steps for step in range(1, steps)]
+            glances = partial(self._glance, rest, times, each_second)
+            self._glancers.start(Source("glances"), glances, start)
+            self._glancers.run_unwatched()
+        self._alarm.wait(end - time.monotonic())
+        self._rest = None
+
+    def _glance(self, rest: object, times: list[float], each_second: int) -> None:
+        step = times[1] - times[0] if len(times) > 1 else SHORTEST_PAUSE
+        for number, at in enumerate(times, start=1):
+            if (wait := at - time.monotonic()) < -step / 2:
+                continue  # it would come too close to the next
+            time.sleep(max(wait, 0))
+            if self._rest is not rest:
                 return
+            is_checked = not number % each_second
+            if is_checked and self._sampler.has_news(at):
+                self._alarm.set()
+                return
+            self._sampler.glance(is_checked)

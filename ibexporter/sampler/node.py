@@ -9,13 +9,13 @@ from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
-from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.observation import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.sampler.devices import DeviceSet
 from ibexporter.sampler.finder import JobFinder
 from ibexporter.sampler.inspection import Inspection
 from ibexporter.sampler.jobs import JobSampler
+from ibexporter.sampler.loop import SHORTEST_PAUSE
 from ibexporter.sampler.names import NameSampler
 from ibexporter.sampler.outsiders import OutsiderSampler
 from ibexporter.sampler.own_process import OwnProcessReader
@@ -27,6 +27,8 @@ from ibexporter.schedulers.base import Found
 
 # How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
 PATIENCE, FIRST_PATIENCE = 0.4, 3
+# The longest time between two samples: with no jobs, and with pods or cgroups that may yet become one.
+IDLE_PAUSE, UNSEEN_JOBS_PAUSE = 15, 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Setup:
 class NodeSampler:
     def __init__(self, setup: Setup, find_jobs: Callable[[float], Found] | None = None) -> None:
         self._setup, config = setup, setup.config
+        self._sampling = config.sampling
         self._umad = UmadHelper(setup.sysfs.path, setup.umad_socket)
         self._tree = CgroupTree(setup.sysfs)
         inspector = self._inspector = Inspector(setup.procfs.path, setup.inspector_socket)
@@ -50,13 +53,13 @@ class NodeSampler:
         self._pods = PodWatch(config.kubernetes)
         self._workers = Workers()
         self._devices = DeviceSet(setup.sysfs, setup.procfs, config, self._options(config))
-        self._jobs = JobSampler(find_jobs or self._finder(config), self._inspection, setup.procfs.path)
+        self._finder = None if find_jobs else self._make_finder(config)
+        self._jobs = JobSampler(find_jobs or self._find, self._inspection, setup.procfs.path)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
         self._outsiders = OutsiderSampler(inspector)
         self._own_process = OwnProcessReader()
         self._analyzer = Analyzer(config.peers)
-        self._readings: list[DeviceReading] = []
         self._patience: float = FIRST_PATIENCE
 
     @property
@@ -67,27 +70,39 @@ class NodeSampler:
         """Between two samples. Everything that has been counted stays."""
         if config.kubernetes != self._pods.settings:
             self._pods = self._pods.succeeded_by(config.kubernetes)
+        self._sampling = config.sampling
         self._devices.reconfigure(config, self._options(config))
-        self._inspection.settings, self._jobs.find = config, self._finder(config)
+        self._inspection.settings, self._finder = config, self._make_finder(config)
         self._jobs.read_all_again()
         self._analyzer.reconfigure(config.peers)
 
-    def sample_traffic(self, now: float, patience: float) -> None:
-        """Between samples: the byte counters alone, for finer peaks."""
-        self._readings += self._devices.collect()
-        self._devices.start_traffic(self._workers, now)
-        self._workers.wait(patience)
+    def pause(self, now: float) -> float:
+        """How long the next sample can wait, if glances find no news."""
+        wants = self._analyzer.wants
+        if wants.names or self._jobs.wants_haste(now) or self._devices.wants_haste(now):
+            return SHORTEST_PAUSE
+        pause = UNSEEN_JOBS_PAUSE if self._jobs.has_unshown_jobs else IDLE_PAUSE
+        return max(SHORTEST_PAUSE, min(pause, wants.pause, self._sampling.counters_seconds))
+
+    def has_news(self, now: float) -> bool:
+        """Whether a job, a step or a user of a device has come or gone since the last sample."""
+        if self._finder and self._finder.has_news(now):
+            return True
+        return self._jobs.may_have_jobs and self._devices.have_users_changed()
+
+    def glance(self, is_checked: bool) -> None:
+        self._devices.glance(is_checked)
 
     def sample(self, now: float, patience: float | None = None) -> Snapshot:
         patience, self._patience = patience or self._patience, PATIENCE
         workers, devices, jobs, sockets = self._workers, self._devices, self._jobs, self._sockets
         wants = self._analyzer.wants
-        # Reads that outlasted the last sample come first.
-        readings, self._readings = self._readings + devices.collect(), []
+        readings = devices.collect()  # those that outlasted the last sample come first
         jobs.collect(now)
         devices.start(workers, now, wants, jobs.may_have_jobs)
+        socket_pause = 0 if jobs.wants_haste(now) else wants.socket_pause
         jobs.start(workers, now)
-        sockets.start(workers, now, jobs.may_show_jobs)
+        sockets.start(workers, now, jobs.may_show_jobs, socket_pause)
         self._outsiders.start(workers, now, wants.outsiders)
         self._names.start(workers, now, wants.names)
         workers.wait(patience)
@@ -98,7 +113,7 @@ class NodeSampler:
         self._names.collect(now)
 
         # What was just seen tells which jobs' processes are worth a look before it is attributed.
-        jobs.prompt(devices.users_changed, devices.announces_users, sockets.new_sockets)
+        jobs.prompt(devices.users_changed, devices.announces_users, sockets.new_sockets, sockets.is_open)
         jobs.adopt(devices.new_users)
         devices.users_changed, devices.new_users, sockets.new_sockets = False, set(), []
         jobs.start_inspections(workers, now)
@@ -142,12 +157,18 @@ class NodeSampler:
         self._pods.close()
 
     def _options(self, config: Config) -> Options:
-        usual, quiet = config.sampling.counters_seconds, config.sampling.quiet_counters_seconds
-        return Options(self._setup.collectors, usual, max(quiet, usual), self._setup.clock, self._umad)
+        sampling, setup = config.sampling, self._setup
+        usual, quiet = sampling.counters_seconds, sampling.quiet_counters_seconds
+        return Options(
+            setup.collectors, sampling.traffic_seconds, usual, max(quiet, usual), setup.clock, self._umad
+        )
 
-    def _finder(self, config: Config) -> Callable[[float], Found]:
+    def _make_finder(self, config: Config) -> JobFinder | None:
         if "jobs" not in self._setup.collectors:
-            return lambda now: Found()
+            return None
         return JobFinder(
             self._tree, self._setup.procfs.path, self._inspector, self._pods, config.jobs.cgroup_patterns
-        ).find
+        )
+
+    def _find(self, now: float) -> Found:
+        return self._finder.find(now) if self._finder else Found()

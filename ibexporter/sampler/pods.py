@@ -75,6 +75,11 @@ class PodWatch:
         }
         return kubernetes.into_workloads((pod for pod in pods if pod.name not in waiting), self._running)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some pod has yet to be told of."""
+        return bool(self._unknown_since) and not self._error
+
     def statuses(self, has_shown_pods: bool) -> list[SourceStatus]:
         status = SourceStatus("kubernetes", success=not self._error, errors=self._errors, error=self._error)
         return [status] if self._thread or has_shown_pods else []

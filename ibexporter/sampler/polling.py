@@ -1,12 +1,12 @@
 """Reads counter files as seldom as they allow: each read is a firmware command."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-from ibexporter.kernel.files import Attribute, decode
+from ibexporter.kernel.files import Attribute, decode, read_together
 from ibexporter.model.counters import Counter, ceiling
 
 # How long a counter is still read at the faster pace after it last changed.
@@ -14,41 +14,48 @@ MOVING_SECONDS = 300
 TIMESTAMP_GRAIN = 0.05
 # Seconds before a failing counter is tried again. On some adapters each failure writes to the kernel log.
 RETRY_DELAYS = (0, 10, 60, 600, 3600)
+ALL_ONES = ceiling(64)
+ONLY_ALL_ONES, ALL_ONES_OF_ANY_WIDTH = frozenset([ALL_ONES]), frozenset([ALL_ONES, ceiling(32)])
+
+
+@dataclass
+class Failures:
+    """Failed reads of one device's counters, since they were last reported."""
+
+    count: int = 0
 
 
 class PolledFile(Attribute):
     """Read rarely once it fails."""
 
-    __slots__ = ("_data", "_failures", "_retry_at", "_value", "errors")
+    __slots__ = ("_failures", "_in_a_row", "_retry_at")
 
-    def __init__(self, path: str, live: bool) -> None:
+    def __init__(self, path: str, live: bool, failures: Failures | None = None) -> None:
         super().__init__(path, live)
-        self._failures = self._value = self.errors = 0
-        self._data: bytes | None = None
+        self._failures = failures
+        self._in_a_row = 0
         self._retry_at = 0.0
 
     @property
     def broken(self) -> bool:
         """Whether it has failed twice running: once may be a glitch."""
-        return self._failures > 1
+        return self._in_a_row > 1
 
     def retry(self) -> None:
         self._retry_at = 0.0
 
-    def count(self, now: float, unreplaced: bool = False) -> int | None:
+    def count(self, now: float, is_read: bool = False) -> int | None:
         if now < self._retry_at:
             return None
         try:
-            data = self.read(unreplaced)
-            value = self._value if data == self._data else int(data)
+            value = int(self.content if is_read else self.read())
         except (OSError, ValueError):
             value = -1
-        if not 0 <= value < 2**64:
-            self.errors += 1
-            self._fail(now)
-            return None
-        self._data, self._value, self._failures = data, value, 0
-        return value
+        if 0 <= value <= ALL_ONES:
+            self._in_a_row = 0
+            return value
+        self._fail(now)
+        return None
 
     def text(self, now: float) -> str:
         if now < self._retry_at:
@@ -58,49 +65,52 @@ class PolledFile(Attribute):
         except OSError:
             self._fail(now)
             return ""
-        self._failures = 0
+        self._in_a_row = 0
         return decode(data).strip()
 
     def _fail(self, now: float) -> None:
         self.close()
-        self._retry_at = now + RETRY_DELAYS[min(self._failures, len(RETRY_DELAYS) - 1)]
-        self._failures += 1
+        self._retry_at = now + RETRY_DELAYS[min(self._in_a_row, len(RETRY_DELAYS) - 1)]
+        self._in_a_row += 1
+        if self._failures:
+            self._failures.count += 1
 
 
-def take_errors(files: Iterable[PolledFile]) -> int:
-    """Failed reads of counters, since this was last called."""
-    total = 0
-    for file in files:
-        if file.errors:
-            total, file.errors = total + file.errors, 0
-    return total
-
-
-@dataclass(eq=False)
 class Route:
     """One way to read a traffic counter: the sum of some files."""
 
-    counter: Counter
-    files: list[PolledFile]
-    stuck: bool = False
-    is_wide: bool = False
+    __slots__ = ("_ceiling", "_rubbish", "_scale", "files", "name", "stuck")
 
-    @cached_property
-    def rubbish(self) -> tuple[int, ...]:
-        """A device that does not answer reads as all ones. A real count passes that value at the next reading."""
-        return (ceiling(64),) if self.counter.ceiling else (ceiling(64), ceiling(32))
+    def __init__(self, counter: Counter, files: Sequence[PolledFile]) -> None:
+        self.name, self.files, self.stuck = counter.name, files, False
+        self._scale, self._ceiling = int(counter.scale), counter.ceiling
+        # A device that does not answer reads as all ones. A real count passes that value at the next reading.
+        self._rubbish = ONLY_ALL_ONES if counter.ceiling else ALL_ONES_OF_ANY_WIDTH
 
     def read(self, now: float) -> int | None:
         total = 0
         for file in self.files:
             value = file.count(now)
-            if value is None or value in self.rubbish:
+            if value is None or value in self._rubbish:
                 return None
             total += value
-        if self.counter.ceiling and not self.is_wide:
-            self.is_wide = total > self.counter.ceiling
-            self.stuck = total == self.counter.ceiling
-        return None if self.stuck else total * int(self.counter.scale)
+        if self._ceiling:
+            self.stuck = total == self._ceiling
+            if total > self._ceiling:  # it is wider than it seemed
+                self._ceiling = None
+        return None if self.stuck else total * self._scale
+
+    def earlier(self, contents: Mapping[PolledFile, Sequence[bytes]], offset: int) -> Sequence[int]:
+        """What it stood at when its files held these. Empty if anything is amiss."""
+        try:
+            columns = [list(map(int, contents[file])) for file in self.files]
+        except (KeyError, ValueError):
+            return ()
+        if not all(map(ALL_ONES_OF_ANY_WIDTH.isdisjoint, columns)):
+            return ()
+        scale = self._scale
+        totals = columns[0] if len(columns) == 1 else map(sum, zip(*columns, strict=True))
+        return [total * scale + offset for total in totals]
 
     @property
     def useless(self) -> bool:
@@ -110,20 +120,24 @@ class Route:
 class TrafficCounter:
     """Bytes or packets in one direction, by the first route that works."""
 
-    def __init__(self, routes: Sequence[tuple[Counter, list[str]]], live: bool) -> None:
+    __slots__ = ("_is_working", "_last", "_offset", "_route", "counter", "routes")
+
+    def __init__(self, routes: Sequence[tuple[Counter, list[str]]], live: bool, failures: Failures) -> None:
         self.routes = [
-            Route(counter, [PolledFile(path, live) for path in paths]) for counter, paths in routes
+            Route(counter, [PolledFile(path, live, failures) for path in paths]) for counter, paths in routes
         ]
-        first = self.routes[0].counter
+        first = routes[0][0]
         self.counter = Counter(first.quantity, first.name)  # of the scaled value
         self._route: Route | None = None
         self._offset = 0
         self._last: int | None = None
+        self._is_working = False
 
     def read(self, now: float) -> int | None:
         value = self._route.read(now) if self._route else None
         if value is None and (not self._route or self._route.useless):
             value = self._switch(now)
+        self._is_working = value is not None
         if value is None:
             return None
         self._last = value + self._offset
@@ -132,15 +146,22 @@ class TrafficCounter:
         return self._last
 
     @property
+    def working_files(self) -> Sequence[PolledFile]:
+        return self._route.files if self._route and self._is_working else ()
+
+    def earlier(self, contents: Mapping[PolledFile, Sequence[bytes]]) -> Sequence[int]:
+        return self._route.earlier(contents, self._offset) if self._route else ()
+
+    @property
     def source(self) -> str:
-        return self._route.counter.name if self._route else ""
+        return self._route.name if self._route else ""
 
     @property
     def stuck(self) -> str:
         """The name of the counter that is at its ceiling, if no other route stands in for it."""
         if self._route:
-            return self._route.counter.name if self._route.stuck else ""
-        return next((route.counter.name for route in self.routes if route.stuck), "")
+            return self._route.name if self._route.stuck else ""
+        return next((route.name for route in self.routes if route.stuck), "")
 
     def _switch(self, now: float) -> int | None:
         for route in self.routes:
@@ -155,36 +176,43 @@ class TrafficCounter:
 class CounterFiles:
     """Counters that mostly stand still. Between full sweeps, only those that moved lately are read."""
 
-    def __init__(self, paths: Mapping[Counter, str], live: bool) -> None:
-        self.files = {counter: PolledFile(path, live) for counter, path in paths.items()}
+    def __init__(self, paths: Mapping[Counter, str], live: bool, failures: Failures | None = None) -> None:
+        self._counters = list(paths)
+        self.files = [PolledFile(path, live, failures) for path in paths.values()]
         self.values: dict[Counter, int] = {}
-        self._moved: dict[Counter, float] = {}
+        self._moved: dict[int, float] = {}  # by position
         self._directories = set() if live else {os.path.dirname(path) for path in paths.values()}
         self._checked_at = 0.0
 
     def sweep(self, now: float, full: bool) -> bool:
         """Updates `values`, and returns whether they changed."""
-        self._moved = {counter: at for counter, at in self._moved.items() if now - at < MOVING_SECONDS}
-        due: Iterable[tuple[Counter, PolledFile]]
-        due = self.files.items() if full else [(counter, self.files[counter]) for counter in self._moved]
-        changed = False
-        values, unreplaced = self.values, full and self._nothing_was_replaced()
-        for counter, file in due:
-            value = file.count(now, unreplaced)
-            if value != values.get(counter):
-                changed = True
-                if counter in values:
-                    self._moved[counter] = now
+        due: Iterable[int] = range(len(self.files))
+        is_read = False
+        if not full:
+            due = self._moved = {at: when for at, when in self._moved.items() if now - when < MOVING_SECONDS}
+        elif self._nothing_was_replaced() and len(self.values) == len(self.files):
+            with contextlib.suppress(OSError):  # one by one, it will show which
+                due, is_read = read_together(self.files), True
+        has_changed = False
+        for at in due:
+            counter, value = self._counters[at], self.files[at].count(now, is_read)
+            if value != self.values.get(counter):
+                has_changed = True
+                if counter in self.values:
+                    self._moved[at] = now
                 if value is None:
-                    del values[counter]
+                    del self.values[counter]
                 else:
-                    values[counter] = value
-        return changed
+                    self.values[counter] = value
+        return has_changed
 
     def _nothing_was_replaced(self) -> bool:
         """Since the last full sweep. In a captured tree, asking each directory is cheaper than each file."""
         since, self._checked_at = self._checked_at, time.time() - TIMESTAMP_GRAIN
         try:
-            return all(os.stat(directory).st_ctime < since for directory in self._directories)
+            for directory in self._directories:
+                if os.stat(directory).st_ctime >= since:
+                    return False
         except OSError:
             return False
+        return True

@@ -9,10 +9,10 @@ from ibexporter.inspector.client import UmadHelper
 from ibexporter.kernel import identity
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
 from ibexporter.model.counters import TRANSMIT_WAIT, WIDE_TRANSMIT_WAIT, Counter
-from ibexporter.model.hardware import Device, PortId, PortInfo, PortReading
+from ibexporter.model.hardware import Device, Glances, PortId, PortInfo, PortReading
 from ibexporter.model.records import MaybePair
 from ibexporter.sampler.lanes import Lanes
-from ibexporter.sampler.polling import CounterFiles, take_errors
+from ibexporter.sampler.polling import CounterFiles
 from ibexporter.sampler.port_files import EventCounters, LinkFiles, Location, TrafficFiles
 from ibexporter.sampler.timer import Timer
 
@@ -20,6 +20,7 @@ from ibexporter.sampler.timer import Timer
 @dataclass(frozen=True)
 class Options:
     collectors: Collection[str]
+    traffic_interval: float
     counter_interval: float
     quiet_interval: float
     clock: Callable[[], float]
@@ -65,6 +66,7 @@ class PortSampler:
     def __init__(self, at: Location, device: Device, options: Options) -> None:
         self._at = at
         self._device = device
+        self._id = PortId(device.name, str(at.number))
         self._info = PortInfo()
         self._link = LinkFiles(at)
         self.traffic = TrafficFiles(at)
@@ -92,23 +94,21 @@ class PortSampler:
         self._events.standard = CounterFiles({}, live=False)
         self._counters = {}
 
-    def read_counters(self, now: float, netlink: RdmaNetlink | None) -> int:
-        """Whatever is due of the link's state and the slower counters. Returns how many reads have failed."""
+    def read_counters(self, now: float, netlink: RdmaNetlink | None) -> None:
+        """Whatever is due of the link's state and the slower counters."""
         sweep = self.sweeps.usual.due(now)
         # A link that carries traffic again has come up, and should not wait for the next sweep.
         suspect = not self.traffic.moved or not self._link.link.active
         if (sweep or (suspect and self._link.checks.due(now))) and self._link.state_changed(now):
             self._start_afresh()
             sweep = True
-        if not sweep:
-            return 0
-        self._sweep(now, self.sweeps.is_full(now), netlink)
-        return take_errors((*self._events.files, *self.traffic.files))
+        if sweep:
+            self._sweep(now, self.sweeps.is_full(now), netlink)
 
-    def reading(self) -> PortReading:
+    def reading(self, glances: Glances) -> PortReading:
         traffic = self.traffic
         return PortReading(
-            PortId(self._device.name, str(self._at.number)),
+            self._id,
             self._info,
             self._link.link,
             traffic.bytes,
@@ -117,12 +117,13 @@ class PortSampler:
             self.lanes.tables,
             "available" if self._events.has_lanes else self.lanes.status,
             traffic.ipoib,
+            glances,
         )
 
     def _start_afresh(self) -> None:
         if self.sweeps.done:
             # Files that fail while a link is down work again once it is up.
-            for file in (*self._link.files, *self._events.standard.files.values(), *self.traffic.files):
+            for file in (*self._link.files, *self._events.standard.files, *self.traffic.files):
                 file.retry()
         self.describe(self._device)
         self.sweeps.full.expire()
@@ -148,5 +149,6 @@ class PortSampler:
             self._counters = values
 
     def _complete_info(self) -> None:
-        mtu = self.lanes.tables.mtu or self._info.mtu
-        self._info = replace(self._info, mtu=mtu, refresh_seconds=self.traffic.refresh_seconds)
+        mtu, refresh = self.lanes.tables.mtu or self._info.mtu, self.traffic.refresh_seconds
+        if (mtu, refresh) != (self._info.mtu, self._info.refresh_seconds):
+            self._info = replace(self._info, mtu=mtu, refresh_seconds=refresh)

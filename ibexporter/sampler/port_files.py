@@ -1,6 +1,6 @@
 """The groups of files that a port is read from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,7 +13,7 @@ from ibexporter.model import counters
 from ibexporter.model.counters import Counter, Quantity
 from ibexporter.model.hardware import Device, Ipoib, Link, PortInfo
 from ibexporter.model.records import TX, MaybePair
-from ibexporter.sampler.polling import CounterFiles, PolledFile, TrafficCounter
+from ibexporter.sampler.polling import CounterFiles, Failures, PolledFile, TrafficCounter
 from ibexporter.sampler.timer import Timer
 
 # Moving bytes prove that a link is up. While they stand still, its state is read this often.
@@ -28,6 +28,7 @@ class Location:
     device_path: str
     number: int
     driver: Driver
+    failures: Failures
     uplink: str = ""  # its interface, where sysfs does not say
 
     @property
@@ -52,7 +53,8 @@ class LinkFiles:
         return True
 
     def read_details(self, now: float, info: PortInfo) -> None:
-        link = identity.parse_link(str(self.link.state), *(file.text(now) for file in self.files[1:]))
+        _, physical_state, rate = self.files
+        link = identity.parse_link(str(self.link.state), physical_state.text(now), rate.text(now))
         netdev = "" if info.is_infiniband else "".join(info.netdevs[:1])
         self.link = netdevs.correct_link(self._at.sysfs.path, link, netdev, self._at.driver.guesses_rate)
 
@@ -63,8 +65,10 @@ class TrafficFiles:
     def __init__(self, at: Location) -> None:
         self._at = at
         routes = counter_files.traffic_routes(at.path, at.driver)
-        self._others = {quantity: TrafficCounter(ways, at.sysfs.live) for quantity, ways in routes.items()}
-        self._byte_counters = [self._others.pop(quantity, None) for quantity in counters.BYTES]
+        self._others = {
+            quantity: TrafficCounter(ways, at.sysfs.live, at.failures) for quantity, ways in routes.items()
+        }
+        self.byte_counters = [self._others.pop(quantity, None) for quantity in counters.BYTES]
         self._ipoib_files: dict[str, list[PolledFile]] = {}
         self.bytes: MaybePair = (None, None)
         self.ipoib: Ipoib | None = None
@@ -73,7 +77,7 @@ class TrafficFiles:
 
     @property
     def files(self) -> Iterator[PolledFile]:
-        for counter in filter(None, (*self._byte_counters, *self._others.values())):
+        for counter in filter(None, (*self.byte_counters, *self._others.values())):
             yield from (file for route in counter.routes for file in route.files)
 
     def follow_ipoib(self, interfaces: Sequence[str]) -> None:
@@ -85,7 +89,7 @@ class TrafficFiles:
         }
 
     def read_bytes(self, now: float) -> None:
-        latest = _read_pair(self._byte_counters, now)
+        latest = _read_pair(self.byte_counters, now)
         self.moved = latest != self.bytes
         if None in latest or None in self.bytes:
             self._note_saturation()
@@ -95,14 +99,14 @@ class TrafficFiles:
 
     @property
     def refresh_seconds(self) -> float:
-        sent = self._byte_counters[TX]
+        sent = self.byte_counters[TX]
         return 1 if sent and sent.source in self._at.driver.refreshed else 0
 
     def stop_counting(self) -> None:
-        self._byte_counters, self._others, self.bytes = [None, None], {}, (None, None)
+        self.byte_counters, self._others, self.bytes = [None, None], {}, (None, None)
 
     def read_packets(self, now: float) -> MaybePair:
-        return _read_pair([self._others.get(quantity) for quantity in counters.PACKETS], now)
+        return _read_pair(map(self._others.get, counters.PACKETS), now)
 
     def read_others(self, now: float, full: bool, earlier: Mapping[Counter, int]) -> dict[Counter, int]:
         rare: tuple[Quantity, ...] = () if full else counters.MULTICAST
@@ -110,19 +114,24 @@ class TrafficFiles:
             source.counter: earlier.get(source.counter) if quantity in rare else source.read(now)
             for quantity, source in self._others.items()
         }
-        self._note_saturation()
-        return {counter: value for counter, value in values.items() if value is not None}
+        found = {counter: value for counter, value in values.items() if value is not None}
+        if self.saturated or len(found) < len(values):
+            self._note_saturation()
+        return found
 
     def read_ipoib(self, now: float) -> None:
+        if not self._ipoib_files:
+            self.ipoib = None
+            return
         rows = [[file.count(now) or 0 for file in files] for files in self._ipoib_files.values()]
-        self.ipoib = Ipoib(*map(sum, zip(*rows, strict=True))) if rows else None
+        self.ipoib = Ipoib(*map(sum, zip(*rows, strict=True)))
 
     def _note_saturation(self) -> None:
-        sources = (*self._byte_counters, *self._others.values())
+        sources = (*self.byte_counters, *self._others.values())
         self.saturated = tuple(name for source in sources if source and (name := source.stuck))
 
 
-def _read_pair(sources: Sequence[TrafficCounter | None], now: float) -> MaybePair:
+def _read_pair(sources: Iterable[TrafficCounter | None], now: float) -> MaybePair:
     sent, received = sources
     return sent.read(now) if sent else None, received.read(now) if received else None
 
@@ -136,15 +145,11 @@ class EventCounters:
         standard = counter_files.standard_files(at.device_path, at.path, device)
         self._number = at.number
         # Netlink can stand in for the second set, but not for the first.
-        self.standard = CounterFiles(standard | lanes, at.sysfs.live)
-        self._hardware = CounterFiles(hardware, at.sysfs.live)
+        self.standard = CounterFiles(standard | lanes, at.sysfs.live, at.failures)
+        self._hardware = CounterFiles(hardware, at.sysfs.live, at.failures)
         self._hardware_counter = cache(at.driver.hardware_counter)
         self._netlink_works = bool(hardware)
         self.has_lanes = any(counter.quantity.label == "vl" for counter in hardware)
-
-    @property
-    def files(self) -> list[PolledFile]:
-        return [*self.standard.files.values(), *self._hardware.files.values()]
 
     def sweep(self, now: float, full: bool, netlink: RdmaNetlink | None) -> dict[Counter, int]:
         self.standard.sweep(now, full)

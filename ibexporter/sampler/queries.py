@@ -116,6 +116,12 @@ class QueryPolicy:
                 self._changed_after = self._past.sample
         return self._census.usage
 
+    def is_out_of_date(self) -> bool:
+        try:
+            return self._tracking.resources() != self._census.resources
+        except OSError:
+            return True
+
     def complete(
         self, reading: DeviceReading, watches: Mapping[str, Watch], rate: float, read_packets: ReadPackets
     ) -> DeviceReading:

@@ -37,16 +37,17 @@ class _Watch:
     source: Source[NetworkReading] = field(default_factory=lambda: Source("sockets"))
     address_reads: Timer = field(default_factory=lambda: Timer(ADDRESS_LIFETIME))
     network: Network | None = None
+    read_at: float = -math.inf
     next_read: float = -math.inf
     needed_at: float = 0
     has_worked: bool = False
-    cookies: frozenset[int] = frozenset()
+    cookies: set[int] = field(default_factory=set)
 
     def works(self, now: float) -> bool:
         return not self.source.is_stale(now) and (self.has_worked or not self.source.error)
 
     def read(self, now: float) -> NetworkReading:
-        self.next_read = now + (1 if self.network else RETRY_SECONDS)
+        self.read_at, self.next_read = now, now + (1 if self.network else RETRY_SECONDS)
         self.network = self.network or Network(self.open())
         reading = self.network.read(now, self.address_reads.due(now))
         self.has_worked = True
@@ -81,22 +82,25 @@ class SocketSampler:
             self._need(network, partial(self._inspector.open_network, pid), now)
         if jobs:
             self._need(self.own_network, open_sockets, now)
+        # An open netlink socket keeps its namespace alive.
+        self._watches = {
+            n: w for n, w in self._watches.items() if now - w.needed_at < AFTERMATH_SECONDS or w.source.busy
+        }
         return [network for network, watch in self._watches.items() if watch.works(now)]
 
     def hurry(self) -> None:
         for watch in self._watches.values():
             if watch.network:
-                watch.next_read = -math.inf
+                watch.next_read = watch.read_at = -math.inf
 
-    def start(self, workers: Workers, now: float, has_jobs: bool) -> None:
+    def start(self, workers: Workers, now: float, has_jobs: bool, pause: float) -> None:
+        """Sockets that were read less than `pause` seconds ago can wait."""
         if has_jobs:
             self._need(self.own_network, open_sockets, now)
-        # An open netlink socket keeps its namespace alive.
-        self._watches = {
-            n: w for n, w in self._watches.items() if now - w.needed_at < AFTERMATH_SECONDS or w.source.busy
-        }
         for watch in self._watches.values():
-            if now >= watch.next_read:
+            if now >= max(
+                watch.next_read, watch.read_at + pause - 0.5
+            ):  # samples come a little early or late
                 workers.start(watch.source, partial(watch.read, now), now)
 
     def collect(self) -> dict[int, NetworkReading]:
@@ -105,9 +109,13 @@ class SocketSampler:
             if reading := watch.source.take():
                 readings[network] = reading
                 self._errors += reading.overflowed
-                self.new_sockets += [s for s in reading.sockets if s.cookie not in watch.cookies]
-                watch.cookies = frozenset(s.cookie for s in reading.sockets)
+                before, watch.cookies = watch.cookies, {s.cookie for s in reading.sockets}
+                if not watch.cookies <= before:
+                    self.new_sockets += [s for s in reading.sockets if s.cookie not in before]
         return readings
+
+    def is_open(self, wanted: Socket) -> bool:
+        return any(wanted.cookie in watch.cookies for watch in self._watches.values())
 
     def statuses(self, now: float) -> list[SourceStatus]:
         if not self._enabled:

@@ -95,7 +95,6 @@ class Workers:
         source.busy, source.asked_at = True, now
         with self._lock:
             self._queue.append((source, read))
-
             self._awaited.add(source)
 
     def wait(self, patience: float) -> None:
@@ -110,6 +109,11 @@ class Workers:
                 queued = len(self._queue)
                 self._work_done.wait(min(left, SLOW_SECONDS) if self._queue else left)
             self._awaited = {source for source, _ in self._queue}
+
+    def run_unwatched(self) -> None:
+        """Has one thread run what is queued, and does not wait for it."""
+        with self._lock:
+            self._add_thread()
 
     def close(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from ibexporter import __version__, listeners
 from ibexporter.config import Config
 from ibexporter.errors import UsageError
-from ibexporter.metrics.store import Store
+from ibexporter.metrics.store import FRESH_SECONDS, Store
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.report.trace import Trace
@@ -28,8 +29,13 @@ from ibexporter.serve.security import Security
 
 log = logging.getLogger(__name__)
 
-HOUSEKEEPING_SECONDS = 5
+# How often systemd's watchdog is told that all is well, and how often the web configuration is looked at.
+WATCHDOG_SECONDS, SECURITY_SECONDS = 30, 5
+# A request that finds the snapshot old waits this long at most for a new one.
+SAMPLE_PATIENCE = 1
 MOST_DESCRIPTORS = 65536
+# A sample makes thousands of objects and next to no cycles, so Python's usual 700 would search them in vain.
+GARBAGE_THRESHOLD = 20_000
 
 
 def run(daemons: Sequence["Daemon"], load_config: Callable[[], Config]) -> None:
@@ -38,6 +44,7 @@ def run(daemons: Sequence["Daemon"], load_config: Callable[[], Config]) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
     gc.freeze()  # imported modules need never be searched for garbage
+    gc.set_threshold(GARBAGE_THRESHOLD)
 
     def reload() -> None:
         try:
@@ -69,19 +76,20 @@ class Daemon:
         unix: socket.socket | None,
     ) -> None:
         self._sampler = sampler
-        self._sampling = SamplingLoop(sampler, config.sampling.traffic_seconds, self._publish)
-        self._on_first_sample: Callable[[], object] | None = None
+        self._store = Store(config.jobs.labels)
+        self._sampling = SamplingLoop(sampler, config, self._publish, self._store.needed_at)
+        self._sampled = asyncio.Event()
+        self._on_next_sample: Callable[[], object] | None = None
         self._has_refused_config = False
         self._security = security
         self._tcp, self._unix = tcp, unix
-        self._store = Store(config.jobs.labels)
         self._trace = Trace()
         self._devices: list[str] | None = None
 
     def recall(self, snapshots: Iterable[Snapshot]) -> None:
         """From before it was started."""
         for snapshot in snapshots:
-            self._trace.add(snapshot)
+            self._trace.add(snapshot, pause=1)
 
     def reconfigure(self, config: Config | None) -> None:
         """None stands for one that was refused."""
@@ -91,17 +99,15 @@ class Daemon:
             self._sampling.reconfigure(config)
 
     async def serve(self, stopping: asyncio.Event) -> None:
-        loop, sampled, tcp, unix = asyncio.get_running_loop(), asyncio.Event(), self._tcp, self._unix
-
-        self._on_first_sample = partial(loop.call_soon_threadsafe, sampled.set)
+        tcp, unix, sampled = self._tcp, self._unix, self._next_sample()
         self._sampling.start()
         # Until there is something to serve, clients wait in the listeners' queues.
         starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
         await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-        http = HttpServer(self._store, self._trace, self._security)
+        http = HttpServer(self._store, self._freshen, self._trace, self._security)
         http.start(tcp)
         socket_path = unix.getsockname() if unix else ""
-        local = await LocalServer(self._store).start(unix) if unix else None
+        local = await LocalServer(self._store, self._freshen).start(unix) if unix else None
         scheme = "https" if self._security and self._security.context else "http"
         for listener in tcp:
             log.info(
@@ -121,9 +127,25 @@ class Daemon:
         self._sampling.stop()
         log.info("stopped")
 
+    def _next_sample(self) -> asyncio.Event:
+        """The event loop is woken only for samples that somebody waits for."""
+        self._sampled.clear()
+        self._on_next_sample = partial(asyncio.get_running_loop().call_soon_threadsafe, self._sampled.set)
+        return self._sampled
+
+    async def _freshen(self) -> None:
+        if self._store.age <= FRESH_SECONDS:
+            return
+        sampled = self._next_sample()
+        if self._store.age > FRESH_SECONDS:  # or one has come just now
+            self._sampling.hurry()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SAMPLE_PATIENCE):
+                    await sampled.wait()
+
     async def _keep_house(self, http: HttpServer) -> None:
         while True:
-            await asyncio.sleep(HOUSEKEEPING_SECONDS)
+            await asyncio.sleep(SECURITY_SECONDS if self._security else WATCHDOG_SECONDS)
             if self._store.age < UNHEALTHY_SECONDS:
                 _notify_systemd("WATCHDOG=1")
             with contextlib.suppress(RuntimeError):  # at the limit on threads
@@ -132,14 +154,14 @@ class Daemon:
                     http.drop_connections()
 
     def _publish(self, snapshot: Snapshot) -> None:
-        self._trace.add(snapshot)
+        self._trace.add(snapshot, self._sampler.pause(time.monotonic()))
         self._store.publish(
             replace(snapshot, has_refused_config=True) if self._has_refused_config else snapshot
         )
         self._announce(snapshot)
-        if self._on_first_sample:
-            self._on_first_sample()
-            self._on_first_sample = None
+        if wake := self._on_next_sample:
+            self._on_next_sample = None
+            wake()
 
     def _announce(self, snapshot: Snapshot) -> None:
         devices = [device.name for device in snapshot.devices]

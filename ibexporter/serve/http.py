@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from importlib import resources
 
@@ -56,8 +56,11 @@ def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, st
 
 
 class HttpServer:
-    def __init__(self, store: Store, trace: Trace, security: Security | None) -> None:
+    def __init__(
+        self, store: Store, freshen: Callable[[], Awaitable[None]], trace: Trace, security: Security | None
+    ) -> None:
         self._store = store
+        self._freshen = freshen
         self._trace = trace
         self._security = security
         self._server = web.Server(
@@ -153,7 +156,9 @@ class HttpServer:
             variant, headers = _negotiate(
                 request.headers.get("Accept", ""), request.headers.get("Accept-Encoding", "")
             )
-            body = store.ready_body(variant, request.remote)
+            store.note_scraper(variant, request.remote)
+            await self._freshen()
+            body = store.ready_body(variant)
             if not body:
                 is_small = len(store.snapshot.ports) + len(store.snapshot.jobs) < 32
                 body = store.body(variant) if is_small else await asyncio.to_thread(store.body, variant)
@@ -163,6 +168,8 @@ class HttpServer:
                 return web.Response(status=503, text="Sampling has stopped.\n")
             return web.Response(text="OK\n")
         if path == "/overview.json":
+            store.note_viewer()
+            await self._freshen()
             return _json(overview.summarise(store.snapshot, store.job_labels, store.age))
         if path == "/plots.json":
             after = request.query.get("after", "")

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -21,8 +22,9 @@ _CREDENTIALS = struct.Struct("=iII")
 
 
 class LocalServer:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, freshen: Callable[[], Awaitable[None]]) -> None:
         self._store = store
+        self._freshen = freshen
         self._connections: Counter[int] = Counter()
 
     async def start(self, listener: socket.socket) -> asyncio.Server:
@@ -53,6 +55,8 @@ class LocalServer:
             question = msgspec.json.decode(await reader.readline(), type=Question)
         except (ValueError, msgspec.DecodeError):
             return Answer(refusal="the request is malformed or too long")
+        self._store.note_viewer()
+        await self._freshen()
         # The daemon's own user can read all that it knows anyway. In its container, that is who asks.
         caller = 0 if uid == os.getuid() else uid
         return answer(question, self._store.snapshot, caller, self._store.job_labels, self._store.age)

@@ -14,7 +14,7 @@ from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
 from ibexporter.kernel import allowlist
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.hardware import GpuDirect
-from ibexporter.model.workload import Runtime
+from ibexporter.model.workload import Known, Runtime
 from tests.support.node import Node
 from tests.support.testbed import start_rank
 from tests.support.tree import Tree, write
@@ -120,7 +120,7 @@ def observe(tree, processes, adapter, maps, settings, situation="", **plan):
         write(path, {"root/dev/infiniband/uverbs0": ""})
         (path / "root/dev/infiniband/uverbs0").chmod(0o600 if "root only" in situation else 0o666)
     write(port.device_path, {"node_type": "4: RNIC" if situation == "iwarp" else "1: CA"})
-    (process,) = ProcessReader(str(tree.proc)).read_all({rank.pid: 0})
+    (process,) = ProcessReader(str(tree.proc)).read_all({rank.pid: Known()})
     return Case(
         profile.stacks_of(process.runtime), process.runtime, Node(tree).sample().ports, holds_device=False
     )

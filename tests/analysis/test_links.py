@@ -62,7 +62,7 @@ def test_finer_sampling_sees_a_shorter_burst(tree, node):
     for tenth in range(9):
         port.move(4 * 10**9 if tenth == 4 else 0)
         node.now += 0.1
-        node.sampler.sample_traffic(node.now, patience=60)
+        node.sampler.glance(is_checked=False)
     metrics = node.tick(0.1)
     assert metrics.value(PEAK) == pytest.approx(40e9)
     assert metrics.value("ib_unattributed_transmitted_bytes_total") == 4e9

@@ -214,3 +214,14 @@ def test_22_on_a_port_that_counts_no_bytes_queue_pairs_decide(kind, verdict):
         node.job("A", "ucx" if kind is Kind.HIDDEN else "verbs")
         node.flow("A", GB, kind=kind)
         assert node.run(20).verdict("A") == verdict
+
+
+@pytest.mark.parametrize(("heavy_seconds", "verdict"), [(2, "idle"), (4, "tcp_fallback")])
+def test_a_burst_at_the_end_of_a_long_pause_between_samples_is_not_taken_to_fill_it(heavy_seconds, verdict):
+    node = Node()
+    job = node.job("A", "mpi")
+    node.run(5)
+    job.tcp_rate = 10 * MB
+    node.tick(3)
+    node.run(heavy_seconds - 1)
+    assert node.verdict("A") == verdict

@@ -16,6 +16,7 @@ from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.networks import Networks
 from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.workload import Known
 from ibexporter.sampler import inspection
 from tests.support import daemon
 from tests.support.daemon import Daemon
@@ -136,7 +137,9 @@ def test_a_pid_that_is_reused_during_a_read_is_dropped(tree):
     tree.process(10, environment={"UCX_TLS": "tcp"})
     hang(tree.proc / "10/maps")
     results = []
-    reading = threading.Thread(target=lambda: results.append(ProcessReader(str(tree.proc)).read_all({10: 0})))
+    reading = threading.Thread(
+        target=lambda: results.append(ProcessReader(str(tree.proc)).read_all({10: Known()}))
+    )
     reading.start()
     with open(tree.proc / "10/maps", "w"):
         write(tree.proc / "10", {"stat": f"10 (other) S 1 {'0 ' * 15}1 0 99 4096"})
@@ -204,7 +207,7 @@ def test_the_inspector_outlives_running_out_of_descriptors_or_threads(tree, proc
 
     def read():
         with contextlib.suppress(HelperUnreachable):
-            return Inspector("", str(path)).read({10: 0})
+            return Inspector("", str(path)).read({10: Known()})
 
     assert [process.pid for process in wait_for(read)] == [10]
 
@@ -240,3 +243,28 @@ def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, nod
     assert (metrics.labels("ib_job_info", "job_id"), announced) == ({"0", "3"}, ["1", "2"])
     assert [s.value for s in metrics.find("ib_job_rdma_transmitted_bytes_total")] == [4000] * 3
     assert node.tick(400).labels("ib_job_first_seen_timestamp_seconds", "job_id") == {"0", "3"}
+
+
+def test_a_device_that_hangs_between_samples_holds_up_nothing_and_recovers(tree, node):
+    stuck, healthy = tree.device("mlx5_0"), tree.device("mlx5_1")
+    node.tick()
+    node.patience = 0.1
+    with stuck_glance(node, stuck.path / "counters/port_xmit_data"):
+        healthy.move(4000)
+        node.pass_second()
+        metrics = wait_for(lambda: (m := node.tick(6, times=3)).value(SENT, device="mlx5_1") == 4000 and m)
+        assert (metrics.value("ibexporter_source_stale", device="mlx5_0"), node.pause) == (1, 1)
+    wait_for(lambda: node.tick().value(SENT, device="mlx5_0") == 400)
+
+
+@contextlib.contextmanager
+def stuck_glance(node, path):
+    hang(path)
+    glancing = threading.Thread(target=node.sampler.glance, args=(True,))
+    glancing.start()
+    with open(path, "w") as fifo:  # this returns once the glance has opened it, and is waiting to read
+        yield
+        path.unlink()
+        path.write_text("100\n")
+        fifo.write("0\n")
+    glancing.join()

@@ -1,14 +1,17 @@
 """What leaves a job's process, and what never does."""
 
 import os
+import subprocess
+import sys
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.kernel import allowlist, processes
+from ibexporter.kernel import allowlist, descriptors, processes
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model.workload import Known
 from tests.support.testbed import start_rank
 from tests.support.tree import write
 
@@ -43,7 +46,7 @@ def test_a_real_process(processes, tmp_path):
         ("prlimit", "--memlock=65536"),
         threads=["pt_nccl_watchdg", "hunter2"],
     )
-    (process,) = ProcessReader("/proc").read_all({rank.pid: 0})
+    (process,) = ProcessReader("/proc").read_all({rank.pid: Known()})
     assert b"hunter2" not in msgspec.json.encode(process)
     assert process.runtime.environment == {"UCX_TLS": "tcp", "APPTAINER_CONTAINER": ""}
     assert process.runtime.mapped == (str(tmp_path / maps[0]), "sm_segment")
@@ -52,14 +55,14 @@ def test_a_real_process(processes, tmp_path):
         65536,
         os.getuid(),
     )
-    assert ProcessReader("/proc").read_all({rank.pid: process.version})[0].runtime is None
+    assert ProcessReader("/proc").read_all({rank.pid: process.known})[0].runtime is None
 
 
 def test_a_process_that_has_ended_is_left_out(processes, tmp_path):
     rank = start_rank(processes, tmp_path)
     rank.process.kill()
     rank.process.wait()
-    assert ProcessReader("/proc").read_all({rank.pid: 0}) == []
+    assert ProcessReader("/proc").read_all({rank.pid: Known()}) == []
 
 
 def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
@@ -67,7 +70,7 @@ def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
     write(tree.root / "secret", {"infiniband/uverbs0": ""})
     (tree.proc / "7/root").mkdir()
     (tree.proc / "7/root/dev").symlink_to(tree.root / "secret")
-    assert ProcessReader(str(tree.proc)).read_all({7: 0})[0].runtime.device_files is None
+    assert ProcessReader(str(tree.proc)).read_all({7: Known()})[0].runtime.device_files is None
 
 
 def test_an_oversized_host_list_is_dropped_whole_not_cut():
@@ -85,8 +88,35 @@ def test_ranks_of_ordinary_size_are_read_whole(tree, ranks, lines, descriptors):
         (tree.proc / f"1000/fd/{number}").symlink_to(f"socket:[{number}]")
     for pid in range(1001, 1000 + ranks):
         (tree.proc / str(pid)).symlink_to("1000")
-    read = ProcessReader(str(tree.proc)).read_all(dict.fromkeys(range(1000, 1000 + ranks), 0))
+    read = ProcessReader(str(tree.proc)).read_all(dict.fromkeys(range(1000, 1000 + ranks), Known()))
     assert len(read) == ranks
     assert {(p.runtime.mapped, len(p.sockets), p.is_cut_short) for p in read} == {
         (("/lib/libmpi.so.40",), descriptors, False)
     }
+
+
+def test_long_runs_of_files_are_not_looked_at_again_but_new_descriptors_are(processes, monkeypatch):
+    script = """if True:
+        import os, socket, sys
+        files, kept = [os.open(os.devnull, os.O_RDONLY) for _ in range(500)], [socket.socket()]
+        for line in sys.stdin:
+            exec(line)
+            print(os.fstat(kept[-1].fileno()).st_ino, flush=True)
+    """
+    process = processes.start([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def after(line, earlier):
+        print(line, file=process.stdin, flush=True)
+        inode = int(process.stdout.readline())
+        links.clear()
+        found = descriptors.read(f"/proc/{process.pid}", 10_000, earlier)
+        return inode in found.sockets, len(links) < 20, found.runs
+
+    links, readlink = [], os.readlink
+    monkeypatch.setattr(os, "readlink", lambda *name, **place: links.append(name) or readlink(*name, **place))
+    *first, runs = after("pass", None)
+    assert first == [True, False]
+    assert after("pass", runs) == (True, True, runs)
+    assert after("kept.append(socket.socket())", runs)[:2] == (True, True)
+    assert after("os.close(files[99]); kept.append(socket.socket())", runs)[:2] == (False, True)
+    assert after("pass", None)[:2] == (True, False)

@@ -14,7 +14,7 @@ from ibexporter.kernel import allowlist, stack_files
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.snapshot import JobState, JobView, Life
 from ibexporter.model.verdicts import Verdict
-from ibexporter.model.workload import Runtime, SettingsFile
+from ibexporter.model.workload import Known, Runtime, SettingsFile
 from ibexporter.report.answers import JobReport
 from tests.support.tree import write
 
@@ -33,7 +33,7 @@ def read(tree, mapped, files, **environment):
     (path / "root/dev/infiniband/uverbs0").chmod(0o666)
     (path / "cwd").symlink_to("/scratch")
     files(path / "root") if callable(files) else write(path / "root", files)
-    return ProcessReader(str(tree.proc)).read_all({7: 0})[0].runtime
+    return ProcessReader(str(tree.proc)).read_all({7: Known()})[0].runtime
 
 
 @pytest.mark.parametrize(

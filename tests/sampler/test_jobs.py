@@ -1,6 +1,9 @@
 """When jobs are read."""
 
+import pytest
+
 from ibexporter.kernel import processes
+from ibexporter.model.networking import Socket
 from ibexporter.report.answers import Question, answer
 from tests.support.tree import SLURM_SCOPE, write
 
@@ -43,3 +46,18 @@ def test_a_job_past_a_limit_is_unknown(tree, node, monkeypatch):
     monkeypatch.setattr(processes, "MOST_DESCRIPTORS", 2)
     tree.slurm_job(1, tree.process(10, holds=[tree.device()] * 3))
     assert node.tick(times=2).labels("ib_job_unknown_reason", "reason") == {"too_large"}
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_a_socket_in_the_place_of_a_file_is_found_if_it_lasts(tree, node, is_open):
+    tree.slurm_job(1, tree.process(10))
+    for number in range(100):
+        (tree.proc / f"10/fd/{number}").symlink_to("/data/shard")
+    node.tick(times=3)
+    (tree.proc / "10/fd/50").unlink()
+    (tree.proc / "10/fd/50").symlink_to("socket:[77]")
+    jobs, sockets = node.sampler._jobs, node.sampler._sockets
+    sockets.new_sockets = [Socket(1, 77, 1000, 0, False, b"", 0, b"", 0, 0, 0, 0)]
+    sockets.is_open = lambda socket: is_open
+    node.tick(times=3)
+    assert jobs.readings(node.now)[0].processes[0].sockets == (77,) * is_open

@@ -37,6 +37,19 @@ class Node:
         self.snapshot = self.sampler.sample(self.now, self.patience)
         return self.snapshot
 
+    def pass_second(self):
+        """As the daemon spends one between samples. Returns whether there was news, and so a sample."""
+        if has_news := self.sampler.has_news(self.now + 1):
+            self.sample()
+        else:
+            self.now += 1
+            self.sampler.glance(is_checked=True)
+        return has_news
+
+    @property
+    def pause(self):
+        return self.sampler.pause(self.now)
+
     def tick(self, seconds=1, times=1):
         for _ in range(times):
             self.sample(seconds)

@@ -125,6 +125,14 @@ class JobTracker:
         """What the environment claims never outweighs traffic to a peer."""
         return self.tcp.peers.spans_nodes is False and not self.tcp.peers.addresses
 
+    @property
+    def may_yet_fall_back(self) -> bool:
+        return self._ranks.ruling.verdict is Verdict.IDLE
+
+    @property
+    def is_off_tcp(self) -> bool:
+        return self._ranks.ruling.verdict in (Verdict.RDMA, Verdict.LOCAL_ONLY)
+
     def claim(self) -> Claimant:
         profile, is_unreadable = self.profile, bool(self.reading.obstacle)
         can_hide = profile.can_hide or is_unreadable

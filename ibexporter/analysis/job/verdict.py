@@ -38,7 +38,7 @@ class _Moment(NamedTuple):
     seconds: float
     tcp: float
     rdma: float
-    is_heavy: bool
+    heavy_seconds: float
     is_by_ranks: bool
 
 
@@ -52,6 +52,7 @@ class _Past:
     tcp_seconds: float = 0
     steady_seconds: float = 0
     unclear_seconds: float = 0
+    was_heavy: bool = False  # at the last reading
 
     @property
     def was_mostly_rdma(self) -> bool:
@@ -77,6 +78,10 @@ class Judge:
     @property
     def is_deciding(self) -> bool:
         return self.verdict is Verdict.IDLE and (bool(self._window) or len(self._waiting) > 1)
+
+    @property
+    def is_close_to_verdict(self) -> bool:
+        return self.verdict is Verdict.IDLE and self._since_heavy < SUSTAINED_SECONDS
 
     def start_over(self) -> None:
         """New ranks choose their transport anew. Steps too short to be judged add up until they can be."""
@@ -133,6 +138,9 @@ class Judge:
             is_steady and past.steady_seconds >= STEADY_SECONDS
         )
         is_heavy = is_by_ranks or other.weight >= HEAVY_RATE * seconds
+        # In a long time between two readings, heavy TCP may have begun only at the end.
+        heavy_seconds = (seconds if past.was_heavy else min(seconds, 1)) * is_heavy
+        past.was_heavy = is_heavy
 
         if (
             rates.unclear > max(ACTIVE_RATE, rates.shown, REAL_SHARE * tcp / seconds)
@@ -145,7 +153,7 @@ class Judge:
         past.unclear_seconds, self.is_in_doubt = 0, False
         past.rdma_bytes += rdma
         past.tcp_bytes += tcp
-        self._window.append(_Moment(seconds, tcp, rdma, is_heavy, is_by_ranks))
+        self._window.append(_Moment(seconds, tcp, rdma, heavy_seconds, is_by_ranks))
         length = sum(moment.seconds for moment in self._window)
         while len(self._window) > 2 and length - self._window[0].seconds >= WINDOW_SECONDS:
             length -= self._window.popleft().seconds
@@ -169,8 +177,8 @@ class Judge:
         is_cleared = self.verdict in (Verdict.RDMA, Verdict.IDLE)
         if tcp < (REAL_SHARE if is_cleared else REAL_SHARE / UNDO) * (tcp + rdma):
             return Verdict.RDMA
-        heavy = [moment for moment in self._window if moment.is_heavy]
-        heavy_seconds = sum(moment.seconds for moment in heavy)
+        heavy = [moment for moment in self._window if moment.heavy_seconds]
+        heavy_seconds = sum(moment.heavy_seconds for moment in heavy)
         if not heavy:
             return Verdict.RDMA
         if patience and (len(heavy) < 2 or heavy_seconds < patience):

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 
 # Longer than the slowest usual scrape interval, so that no burst falls between two scrapes.
 PEAK_SECONDS = 75
@@ -25,16 +26,20 @@ class Bursts:
     def peak(self) -> float:
         return self._peaks[0][1] if self._peaks else 0.0
 
-    def add(self, now: float, seconds: float, rate: float, capacity: float | None) -> None:
-        self.rate = rate
-        peaks = self._peaks
-        while peaks and peaks[-1][1] <= rate:
+    def add(
+        self, now: float, spans: Sequence[float], rates: Sequence[float], capacity: float | None
+    ) -> float:
+        """Takes the rates that have held since the last call, and the seconds of each. Returns the highest."""
+        self.rate, highest, peaks = rates[-1], max(rates), self._peaks
+        while peaks and peaks[-1][1] <= highest:
             peaks.pop()
-        peaks.append((now, rate))
+        peaks.append((now, highest))
         while peaks[0][0] < now - PEAK_SECONDS:
             peaks.popleft()
         if capacity:
-            self.band_seconds[bisect_right(BAND_EDGES, rate / capacity)] += seconds
+            for seconds, rate in zip(spans, rates, strict=True):
+                self.band_seconds[bisect_right(BAND_EDGES, rate / capacity)] += seconds
+        return highest
 
 
 class Refreshes:

@@ -1,5 +1,6 @@
 """Whether a port is held up, and whether its counters can still show that."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from ibexporter.model import counters
@@ -22,31 +23,32 @@ class Congestion:
     def __init__(self) -> None:
         self.until = 0.0
         self.status = "no_counter"
+        self._has_wide_sign = False
 
     def see(
         self, now: float, port: PortReading, advances: Mapping[Counter, float], seconds: float, sent: int
     ) -> None:
         """`advances` took `seconds`, in which the port sent `sent` bytes."""
-
-        def most(*quantities: Quantity) -> float:
-            return max(
-                (step for counter, step in advances.items() if counter.quantity in quantities), default=0
-            )
-
+        most: dict[Quantity, float] = defaultdict(float)
+        for counter, step in advances.items():
+            if step > most[counter.quantity]:
+                most[counter.quantity] = step
         is_stuck = port.counters.get(TRANSMIT_WAIT) == TRANSMIT_WAIT.ceiling
         # A counter that has just run into its ceiling may have done so in the first second.
-        has_waited = most(*WAITS) * TICK_BYTES > CONGESTED_SHARE * sent or (
+        has_waited = max(map(most.__getitem__, WAITS)) * TICK_BYTES > CONGESTED_SHARE * sent or (
             is_stuck
             and advances.get(TRANSMIT_WAIT, 0) * TICK_BYTES > CONGESTED_SHARE * sent / max(seconds, 1)
         )
-        is_slowed = most(SLOWED) > CONGESTED_SHARE * most(counters.PACKETS[TX]) > 0
-        if most(*PAUSES) > CONGESTED_SHARE * seconds or (sent > LEAST_TRAFFIC and (has_waited or is_slowed)):
+        is_slowed = most[SLOWED] > CONGESTED_SHARE * most[counters.PACKETS[TX]] > 0
+        is_paused = max(map(most.__getitem__, PAUSES)) > CONGESTED_SHARE * seconds
+        if is_paused or (sent > LEAST_TRAFFIC and (has_waited or is_slowed)):
             self.until = now + CONGESTION_SECONDS
+        self.status = "available" if self._has_wide_sign else "no_counter"
+        if not self._has_wide_sign and TRANSMIT_WAIT in port.counters:
+            self.status = "saturated" if is_stuck else "available"
 
+    def see_counters(self, port: PortReading) -> None:
+        """Call this when the port has other counters than before."""
         signs = WAITS if port.info.is_infiniband else (*WAITS, *PAUSES, SLOWED)
         # A narrow counter for a lane fills at once, so it stands in for nothing.
-        works = any(
-            counter.quantity in signs and (not counter.ceiling or (counter is TRANSMIT_WAIT and not is_stuck))
-            for counter in port.counters
-        )
-        self.status = "available" if works else "saturated" if is_stuck else "no_counter"
+        self._has_wide_sign = any(c.quantity in signs and not c.ceiling for c in port.counters)

@@ -1,10 +1,12 @@
 """The one place that decides what a change in a counter means: an advance, a wrap or a reset."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from ibexporter.model.counters import Counter, ceiling
 
-WRAP = 1 << 32
+WRAP, ALL_ONES = 1 << 32, ceiling(64)
 # A 32-bit counter that falls has wrapped if it need only have advanced this much, or a few times its last step.
 LIKELY_ADVANCE, LIKELY_SPEEDUP = 1 << 28, 4
 # Bytes a second: four times the fastest link, since the rate that a port states can be too low.
@@ -28,7 +30,8 @@ class Advance:
         if value is None:
             return None
         last, odd = self.value, self._odd
-        most = IMPOSSIBLE_RATE * max(now - self.time, 1)
+        seconds = now - self.time
+        most = IMPOSSIBLE_RATE * seconds if seconds > 1 else IMPOSSIBLE_RATE
         if last is None:
             advance = None
         elif 0 <= value - last <= most:
@@ -42,6 +45,16 @@ class Advance:
         self.value, self.time, self._odd = value, now, None
         return advance
 
+    def along(self, values: Sequence[int], times: Sequence[float]) -> list[int]:
+        """The advance to each of several values. Unless all of them plainly follow, they are ignored."""
+        if self.value is None or not values:
+            return []
+        advances = list(map(operator.sub, values, (self.value, *values)))
+        if min(advances) < 0 or max(advances) > IMPOSSIBLE_RATE:
+            return []
+        self.value, self.time, self._odd = values[-1], times[-1], None
+        return advances
+
 
 class SlowCounters:
     """Turns raw values into exported ones: scaled, with wraps extended and stuck counters named."""
@@ -50,6 +63,7 @@ class SlowCounters:
         self.raw: Mapping[Counter, int] = {}
         self.values: dict[Counter, float] = {}
         self.saturated: tuple[str, ...] = ()
+        self.has_new_counters = False  # or has lost some, in the last update
         self._believed: Mapping[Counter, int] = {}
         self._last: dict[Counter, int] = {}
         self._steps: dict[Counter, int] = {}
@@ -59,19 +73,23 @@ class SlowCounters:
 
     def update(self, raw: Mapping[Counter, int]) -> dict[Counter, float]:
         """Takes new readings, and returns how far each counter that moved has advanced."""
-        last, earlier = self._last, self._believed
-        self.raw = raw
+        last, earlier, self.raw = self._last, self._believed, raw
+        has_same_counters = list(raw) == list(earlier)
+        before = earlier.values() if has_same_counters else map(earlier.get, raw)
+        changed = dict(compress(raw.items(), map(operator.ne, raw.values(), before)))
         # One wrong reading of a wide counter would look like a reset and a huge advance, so it must be seen twice.
-        self._doubted = {
-            c for c, value in raw.items() if c.quantity.is_traffic and _is_odd(c, value, last)
-        } - self._doubted
-        raw = {**raw, **{counter: last[counter] for counter in self._doubted}} if self._doubted else raw
-        changed = {counter: value for counter, value in raw.items() if earlier.get(counter) != value}
+        odd = {
+            c for c, value in changed.items() if not last.get(c, 0) <= value < ALL_ONES and _is_wide(c, last)
+        }
+        self._doubted = odd - self._doubted
+        if self._doubted:
+            believed = {counter: last[counter] for counter in self._doubted}
+            raw, changed = {**raw, **believed}, changed | believed
         fallen = [c for c, value in changed.items() if value < last.get(c, 0) and not c.quantity.is_gauge]
         # Tools clear many counters at once, so one sure reset marks the other falls as resets too.
-        wrapped = all(self._may_have_wrapped(counter, raw[counter]) for counter in fallen)
-        values = dict(self.values)
-        for counter in earlier.keys() - raw.keys():
+        wrapped = fallen and all(self._may_have_wrapped(counter, raw[counter]) for counter in fallen)
+        values, had = dict(self.values), len(self.values)
+        for counter in () if has_same_counters else earlier.keys() - raw.keys():
             values.pop(counter, None)
             self._stuck.discard(counter)
         advances = {}
@@ -93,7 +111,8 @@ class SlowCounters:
                 if counter.quantity.is_traffic:
                     del values[counter]
         self._believed, self.values = raw, values
-        self.saturated = tuple(sorted(counter.name for counter in self._stuck))
+        self.saturated = tuple(sorted(counter.name for counter in self._stuck)) if self._stuck else ()
+        self.has_new_counters = len(values) != had or not has_same_counters
         return advances
 
     def _may_have_wrapped(self, counter: Counter, value: int) -> bool:
@@ -101,6 +120,5 @@ class SlowCounters:
         return counter.wraps and 0 < advance <= max(LIKELY_ADVANCE, LIKELY_SPEEDUP * self._steps[counter])
 
 
-def _is_odd(counter: Counter, value: int, last: Mapping[Counter, int]) -> bool:
-    is_wide = not counter.wraps and not counter.ceiling
-    return is_wide and counter in last and (value < last[counter] or value == ceiling(64))
+def _is_wide(counter: Counter, known: Mapping[Counter, int]) -> bool:
+    return counter.quantity.is_traffic and not counter.wraps and not counter.ceiling and counter in known

@@ -92,6 +92,8 @@ class Health:
         self._errors: deque[float] = deque(maxlen=2)
 
     def see_link(self, now: float, link: Link, has_carried_traffic: bool) -> None:
+        if link is self._link and self._was_up:
+            return
         if self._link.active and link.state is not None and not link.active:
             self._downs_seen.append(now)
         self._was_up |= has_carried_traffic or (link.state or 0) >= INIT
@@ -102,20 +104,37 @@ class Health:
     def see_counters(
         self, now: float, values: Mapping[Counter, float], advances: Mapping[Counter, float]
     ) -> None:
-        self._was_up |= any(value for counter, value in values.items() if counter.quantity in LINK_DOWNS)
-        downs = max((step for counter, step in advances.items() if counter.quantity in LINK_DOWNS), default=0)
-        self._downs_counted.extend([now] * min(int(downs), FLAPS))
-        if errors := sum(step for counter, step in advances.items() if counter.quantity.is_error):
+        self._was_up = self._was_up or any(
+            n for counter, n in values.items() if counter.quantity in LINK_DOWNS
+        )
+        downs = errors = 0.0
+        for counter, step in advances.items():
+            if counter.quantity in LINK_DOWNS:
+                downs = max(downs, step)
+            if counter.quantity.is_error:
+                errors += step
+        if downs:
+            self._downs_counted.extend([now] * min(int(downs), FLAPS))
+        if errors:
             self._errors.extend([now] * (2 if errors >= ERROR_BURST else 1))
+
+    def of_late(self, now: float) -> tuple[bool, bool, bool]:
+        """Whether it has been up, is flapping, and has errors. Nothing else of `problems` changes with time."""
+        if not (self._downs_seen or self._downs_counted or self._errors):
+            return self._was_up, False, False
+        is_flapping = any(
+            _full_since(downs, now - FLAP_SECONDS) for downs in (self._downs_seen, self._downs_counted)
+        )
+        return self._was_up, is_flapping, _full_since(self._errors, now - ERROR_SECONDS)
 
     def problems(self, now: float, device: Device, port: PortReading, siblings: Siblings) -> tuple[str, ...]:
         link, info = self._link, port.info
+        was_up, is_flapping, has_errors = self.of_late(now)
         found = {
-            "down": link.state is not None and link.state < INIT and self._was_up,
+            "down": link.state is not None and link.state < INIT and was_up,
             "no_subnet_manager": link.state in (INIT, ARMED) and info.is_infiniband,
-            "flapping": _full_since(self._downs_seen, now - FLAP_SECONDS)
-            or _full_since(self._downs_counted, now - FLAP_SECONDS),
-            "errors": _full_since(self._errors, now - ERROR_SECONDS),
+            "flapping": is_flapping,
+            "errors": has_errors,
         }
         slowness = self._slowness(device, port, siblings) if link.active and link.rate else {}
         return tuple(problem for problem, present in (found | slowness).items() if present)

@@ -34,6 +34,7 @@ class PortHistory:
         self._swept_at = device.time
         self._sent_since_sweep = 0
         self._lanes: tuple[LaneBytes, ...] = ()
+        self._tables = reading.tables
         self.retry_rate = 0.0
         self.lane_kind = ""
 
@@ -48,6 +49,24 @@ class PortHistory:
     @property
     def peak(self) -> float:
         return max(bursts.peak for bursts in self._traffic.bursts)
+
+    def basis(self, now: float) -> tuple[object, ...]:
+        """All that its state depends on, but for its siblings."""
+        reading = self.reading
+        return (
+            self.id,
+            self.device,
+            reading.info,
+            reading.link,
+            reading.tables,
+            self._bytes_status(),
+            reading.lanes_status,
+            self._congestion.status,
+            self._traffic.ipoib.status if reading.ipoib else "",
+            reading.saturated + self._slow.saturated,
+            self._health.of_late(now),
+            now < self._congestion.until,
+        )
 
     def state(self, now: float, siblings: Siblings) -> PortState:
         reading = self.reading
@@ -75,8 +94,8 @@ class PortHistory:
         return PortTraffic(
             self.id,
             traffic.bytes,
-            (sent.rate, received.rate) if traffic.has_rates else None,
-            (sent.peak, received.peak) if traffic.has_rates else None,
+            traffic.rates,
+            (sent.peak, received.peak) if traffic.rates else None,
             (tuple(sent.band_seconds), tuple(received.band_seconds)) if has_bands else ((), ()),
             unattributed,
             pending,
@@ -94,15 +113,22 @@ class PortHistory:
         advances, seconds = self._slow.update(raw), now - self._swept_at
         self.counters = CounterValues(self.id, self._slow.values)
         self._health.see_counters(now, self._slow.values, advances)
+        if self._slow.has_new_counters or self.reading.tables is not self._tables:
+            self._tables = self.reading.tables
+            self._congestion.see_counters(self.reading)
+            self.lane_kind = lane_use.kind_of(self._slow.values, self._tables)
         self._congestion.see(now, self.reading, advances, seconds, self._sent_since_sweep)
         self._swept_at, self._sent_since_sweep = now, 0
-        self.retry_rate = sum(step for c, step in advances.items() if c.quantity.is_retry) / max(seconds, 1)
-        errors = {
-            c.name: int(step)
-            for c, step in advances.items()
-            if c.quantity.is_error or c.quantity in LINK_DOWNS
-        }
-        self.lane_kind = lane_use.kind_of(self._slow.values, self.reading.tables)
+        retries, errors = 0.0, {}
+        for counter, step in advances.items():
+            retries += step * counter.quantity.is_retry
+            if counter.quantity.is_error or counter.quantity in LINK_DOWNS:
+                errors[counter.name] = int(step)
+        self.retry_rate = retries / max(seconds, 1)
         use = lane_use.measure(self.lane_kind, advances)
-        self._lanes = tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
+        self._lanes = (
+            tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
+            if use.bytes
+            else ()
+        )
         return Sweep(errors, use)

@@ -21,6 +21,7 @@ class DeviceTable:
         self._counters: dict[str, SlowCounters] = {}
         self._lost: dict[str, Device] = {}
         self._states: tuple[PortState, ...] = ()
+        self._basis: object = None
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -72,10 +73,9 @@ class DeviceTable:
     def port_states(self, now: float) -> tuple[PortState, ...]:
         """The same object for as long as nothing in it changes."""
         ports = self.ports.values()
-        siblings = Siblings((port.device, port.reading) for port in ports)
-        states = tuple(port.state(now, siblings) for port in ports)
-        if states != self._states:
-            self._states = states
+        if (basis := [port.basis(now) for port in ports]) != self._basis:
+            siblings = Siblings((port.device, port.reading) for port in ports)
+            self._basis, self._states = basis, tuple(port.state(now, siblings) for port in ports)
         return self._states
 
     def netdevs(self) -> dict[str, float]:

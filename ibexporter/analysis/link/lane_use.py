@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from ibexporter.analysis.link.congestion import PAUSES, WAITS
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Tables
-from ibexporter.model.records import RX, TX, Pair, Record, add
+from ibexporter.model.records import TX, Pair, Record, add
 
 VL, SL, PRIORITY = "vl", "sl", "priority"
 NAMES = {VL: "VL", SL: "SL", PRIORITY: "priority"}
@@ -49,16 +50,15 @@ def measure(kind: str, advances: Mapping[Counter, float]) -> LaneUse:
     carried: dict[str, Pair] = {}
     waits: dict[str, float] = defaultdict(float)
     pauses: dict[str, float] = defaultdict(float)
+    counts_bytes = BYTES.get(kind, ())
     for counter, step in advances.items():
         quantity = counter.quantity
-        if quantity in BYTES.get(kind, ()):
+        if quantity in counts_bytes:
             amount = (int(step), 0) if quantity is BYTES[kind][TX] else (0, int(step))
             carried[counter.index] = add(carried.get(counter.index, (0, 0)), amount)
-        elif quantity is counters.TRANSMIT_WAIT.quantity or (
-            quantity is counters.VL_WAIT and not counter.ceiling
-        ):
+        elif quantity in WAITS and (quantity is not counters.VL_WAIT or not counter.ceiling):
             waits[counter.index] += step
-        elif quantity in (counters.PRIORITY_PAUSED[RX], counters.PAUSED[RX]):
+        elif quantity in PAUSES:
             pauses[counter.index] += step
     whole_wait, whole_pause = waits.pop("", 0), pauses.pop("", 0)
     delay = (sum(waits.values()) or whole_wait, sum(pauses.values()) or whole_pause)

@@ -1,5 +1,11 @@
 """What a port's traffic counters show to have moved between two readings."""
 
+import math
+import operator
+from bisect import bisect_right
+
+from msgspec.structs import replace
+
 from ibexporter.analysis.link.bursts import Bursts, Refreshes
 from ibexporter.analysis.link.deltas import Advance
 from ibexporter.analysis.link.health import capacity
@@ -11,6 +17,13 @@ from ibexporter.model.usage import Queries
 IPOIB_HEADERS = 32
 # So many bytes sent over IPoIB show whether the port counts them.
 IPOIB_PROOF, IPOIB_MATCHES = 1 << 18, 3
+
+
+class Split(Record, frozen=True):
+    """The last moment of an interval at which the port's owners are known not to have changed."""
+
+    time: float
+    bytes: Pair  # since then
 
 
 class Interval(Record, frozen=True):
@@ -26,6 +39,22 @@ class Interval(Record, frozen=True):
     queries: Queries | None = None
     retries: float = 0  # times that packets were sent again, at the pace last seen
     lag: float = 0  # seconds by which the counters may be behind
+    peak: float = 0  # the highest rate in it, in either direction
+    split: Split | None = None
+
+    def parts(self) -> tuple["Interval", "Interval"]:
+        """Before and after its split. IPoIB is counted only for the whole, and is taken to have been steady."""
+        assert self.split and self.bytes
+        time, late = self.split.time, self.split.bytes
+        share = (self.end - time) / (self.end - self.start)
+        sent, received = (min(max(late[d] - int(share * self.ipoib[d]), 0), self.bytes[d]) for d in (TX, RX))
+        early = subtract(self.bytes, (sent, received))
+        return (
+            Interval(self.start, time, early, self.counted_from, self.ipoib, lag=self.lag),
+            replace(
+                self, start=time, bytes=(sent, received), counted_from=time, ipoib=(0, 0), peak=0, split=None
+            ),
+        )
 
 
 class IpoibPart:
@@ -66,51 +95,87 @@ class IpoibPart:
         self._uncounted = max(0, self._uncounted + payload - port_sent)
 
 
+class _Count(Record, frozen=True):
+    """Of one direction in one interval."""
+
+    bytes: int
+    since: float
+    peak: float | None
+    checked_at: float
+    unchecked: int  # the bytes since then
+
+
+class _Direction:
+    def __init__(self) -> None:
+        self.counter, self.bursts, self._refreshes = Advance(), Bursts(), Refreshes()
+
+    def count(
+        self, device: DeviceReading, reading: PortReading, direction: int, limit: float | None
+    ) -> _Count:
+        glances, since = reading.glances, self.counter.time
+        advances = self.counter.along(glances.bytes[direction], glances.times)
+        times, durations = ([*glances.times], [*glances.durations]) if advances else ([], [])
+        checked = bisect_right(times, glances.checked_at)
+        if (last := self.counter.to(reading.bytes[direction], device.time)) is not None:
+            advances.append(last)
+            times.append(device.time)
+            durations.append(device.duration)
+        spans = list(map(operator.sub, times, (since, *times)))
+        if refresh := reading.info.refresh_seconds:
+            evened = [self._refreshes.even_out(*step, refresh) for step in zip(spans, advances, strict=True)]
+            spans, rates = [span for span, _ in evened if span], [rate for span, rate in evened if span]
+        else:  # a counter is read at some moment of a slow read
+            rates = [n / (span + slow or 1) for n, span, slow in zip(advances, spans, durations, strict=True)]
+        peak = self.bursts.add(device.time, spans, rates, limit) if any(spans) else None
+        return _Count(
+            sum(advances),
+            since if advances else math.inf,
+            peak,
+            glances.checked_at if checked else -math.inf,
+            sum(advances[checked:]),
+        )
+
+
 class Traffic:
     def __init__(self, now: float) -> None:
         self._time = now
-        self._bytes = (Advance(), Advance())
+        self._directions = (_Direction(), _Direction())
         self._packets = (Advance(), Advance())
         self.ipoib = IpoibPart()
-        self._steps = (Refreshes(), Refreshes())
-        self.bursts = (Bursts(), Bursts())
-        self.has_rates = False
+        self.bursts = tuple(direction.bursts for direction in self._directions)
+        self.rates: tuple[float, float] | None = None  # since the reading before
         self.bytes: MaybePair = (None, None)
 
     def update(self, device: DeviceReading, reading: PortReading, retry_rate: float) -> Interval:
         start, now, self._time = self._time, device.time, device.time
-        limit = capacity(reading.link, reading.info)
-        moved, counted_from, is_counted = [0, 0], start, True
-        for direction, counter in enumerate(self._bytes):
-            since = counter.time
-            advance = counter.to(reading.bytes[direction], now)
-            is_counted &= advance is not None or counter.time == now
-            if advance is not None:
-                moved[direction], counted_from = advance, min(counted_from, since)
-                if refresh := reading.info.refresh_seconds:
-                    seconds, rate = self._steps[direction].even_out(now - since, advance, refresh)
-                else:
-                    # A counter is read at some moment of a slow read.
-                    seconds, rate = now - since, advance / (now - since + device.duration or 1)
-                if seconds:
-                    self.bursts[direction].add(now, seconds, rate, limit)
-                    self.has_rates = True
-        sent, received = (None if reading.bytes[d] is None else self._bytes[d].value for d in (TX, RX))
-        self.bytes = sent, received
-        total = moved[TX], moved[RX]
+        limit, refresh = capacity(reading.link, reading.info), reading.info.refresh_seconds
+        out, back = self._directions
+        sent, received = out.count(device, reading, TX, limit), back.count(device, reading, RX, limit)
+        total, counted_from = (sent.bytes, received.bytes), min(start, sent.since, received.since)
+        is_counted = out.counter.time == now == back.counter.time
+        if reading.glances.times and is_counted and not refresh:
+            seconds = now - counted_from + device.duration
+            self.rates = sent.bytes / seconds, received.bytes / seconds
+        elif sent.peak is not None or received.peak is not None:
+            self.rates = out.bursts.rate, back.bursts.rate
+        self.bytes = (
+            None if reading.bytes[TX] is None else out.counter.value,
+            None if reading.bytes[RX] is None else back.counter.value,
+        )
         ipoib = self.ipoib.take(reading.ipoib, total, now) if reading.ipoib and is_counted else (0, 0)
-        own = None if reading.bytes == (None, None) else subtract(total, ipoib)
-        packets = self._take_packets(reading.packets, now)
+        can_split = is_counted and sent.checked_at == received.checked_at > start
         return Interval(
             start,
             now,
-            own,
+            None if reading.bytes == (None, None) and not any(total) else subtract(total, ipoib),
             counted_from,
             ipoib,
-            packets,
+            self._take_packets(reading.packets, now),
             reading.queries,
             retry_rate * (now - start),
-            reading.info.refresh_seconds,
+            refresh,
+            max(sent.peak or 0, received.peak or 0),
+            Split(sent.checked_at, (sent.unchecked, received.unchecked)) if can_split else None,
         )
 
     def _take_packets(self, counts: MaybePair, now: float) -> Pair | None:

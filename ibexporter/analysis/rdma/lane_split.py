@@ -34,7 +34,7 @@ class LaneShare(NamedTuple):
     port_delay: Delay
 
 
-@dataclass
+@dataclass(slots=True)
 class Period:
     start: float
     end: float = 0
@@ -88,15 +88,18 @@ def _rooms(period: Period, use: LaneUse, default_lane: str | None, d: int) -> di
 class LaneSplit:
     def __init__(self) -> None:
         self._periods = [Period(0)]  # the last is still open
-        self._borne_out: set[tuple[str, str]] = (
-            set()
-        )  # jobs, and lanes that have carried bytes while they asked
+        # Jobs, and lanes that have carried bytes while they asked for them.
+        self._borne_out: set[tuple[str, str]] = set()
         # For each direction, how far jobs' bytes are ahead of their lanes'.
         self._ahead: list[dict[str, int]] = [{}, {}]
 
     @property
     def is_split(self) -> bool:
         return any(period.is_split for period in self._periods)
+
+    @property
+    def is_holding(self) -> bool:
+        return any(period.held for period in self._periods) and any(self.bytes)
 
     @property
     def bytes(self) -> Pair:
@@ -135,6 +138,16 @@ class LaneSplit:
                         NOTHING,
                     )
 
+    def drop_if_no_jobs(self, now: float) -> bool:
+        """Ends the period, and returns True, if no job has a part in it or in one that waits."""
+        period = self._periods[0]
+        if period.use or period.unsettled or period.claims or period.given or period.held:
+            return False
+        if any(period.moved):
+            self._borne_out.clear()
+        self._periods[0] = Period(now)
+        return True
+
     def end_period(self, now: float, use: LaneUse) -> None:
         self._periods[-1].end, self._periods[-1].use = now, use
         self._periods.append(Period(now))
@@ -146,7 +159,8 @@ class LaneSplit:
             if any(period.moved):
                 self._borne_out.intersection_update(period.claims.items())
             # RoCE has few lossless priorities, so there storage may be on any job's.
-            amounts = self._divide(period, use, None if use.kind == PRIORITY else default_lane)
+            background = None if use.kind == PRIORITY else default_lane
+            amounts = self._divide(period, use, background) if period.claims or period.held else {}
             yield period, amounts, {job: self._share(period, use, job) for job in period.given}
 
     def _divide(self, period: Period, use: LaneUse, default_lane: str | None) -> Amounts:

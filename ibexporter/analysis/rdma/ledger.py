@@ -38,8 +38,8 @@ QUIET_SECONDS = 5
 FINAL_SECONDS = 1.5
 # If owners changed during a longer gap between two counts, nothing says whose its bytes are.
 GAP_SECONDS = 10
-# A port's packets are a job's own if the job had this part of its bytes.
-OWN_PACKETS = 0.99
+# A port's packets and peaks are a job's own if the job had this part of its bytes.
+OWN_PORT = 0.99
 
 
 @dataclass
@@ -68,7 +68,7 @@ class SoleUser:
                 self._own += sum(amount)
 
     def take(self) -> str | None:
-        job = self._job if OWN_PACKETS * self._total <= self._own <= self._total / OWN_PACKETS else None
+        job = self._job if OWN_PORT * self._total <= self._own <= self._total / OWN_PORT else None
         self._job, self._own, self._total = None, 0, 0
         return job
 
@@ -78,12 +78,13 @@ class PortLedger:
         self.unattributed: Mapping[str, Pair] = {Outsider.NO_JOB.value: (0, 0)}
         self.watch = Watch()
         self.wants_sweep = False
+        self.is_waiting = False  # with bytes that are not yet anyone's
         self._packet_user = SoleUser()
         self._lanes = LaneSplit()
         self._backlog = Backlog()
         self._settlement = Settlement()
         self._payouts = Payouts()
-        self._owners = NOBODY
+        self.owners = NOBODY
         self._changed_at = self._moved_at = -math.inf
         self._final_at = math.inf
         self._has_numbered = False
@@ -95,28 +96,25 @@ class PortLedger:
         unsettled = self._settlement.evidence.bytes if self._settlement.evidence else (0, 0)
         return reduce(add, (self._backlog.bytes, unsettled, self._lanes.bytes, self._payouts.bytes))
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._backlog or self._settlement.evidence or self._payouts or any(self._lanes.bytes))
-
     def update(self, interval: Interval, sweep: Sweep | None, owners: Owners, port: PortHistory) -> Outcome:
         outcome, moved = Outcome(), interval.bytes or (0, 0)
         self._leave(IPOIB, interval.ipoib)
-        earlier, self._owners = self._owners, owners
+        earlier, self.owners = self.owners, owners
         self._note_changes(interval, earlier, owners)
         if owners is earlier is NOBODY and not self.is_waiting:
             self._leave(Outsider.NO_JOB.value, moved)
             self._packet_user.add(sum(moved), ())
             self._lanes.count(interval.start, moved, {}, is_settled=True)
-            if sweep:
+            if sweep and not self._lanes.drop_if_no_jobs(interval.end):
                 self._split_by_lanes(interval, sweep, port, outcome)
+                self.is_waiting = bool(self._payouts)
             return outcome
 
+        packet, tables = Packet.on(port.reading.info), port.reading.tables
         # An owner that has just gone may have moved some of these bytes.
         complete, either = self._complete(
-            interval, owners if owners is earlier else _either(earlier, owners), port
+            interval, owners if owners is earlier else _either(earlier, owners), port, packet
         )
-        packet, tables = Packet.on(port.reading.info), port.reading.tables
         for _, alike in groupby(complete, lambda evidence: evidence.unmeasured):
             for job, testimony in testify(
                 reduce(Evidence.then, alike), either, packet, interval.bytes is not None
@@ -142,6 +140,9 @@ class PortLedger:
         self._split_by_lanes(interval, sweep, port, outcome)
         self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
 
+        self.is_waiting = bool(
+            self._backlog or self._settlement.evidence or self._payouts or self._lanes.is_holding
+        )
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
         self.watch = self._next_watch(owners.watch, has_changed=self._changed_at == interval.end)
         return outcome
@@ -157,13 +158,13 @@ class PortLedger:
         self.wants_sweep = has_lost_one and self._lanes.is_split
 
     def _complete(
-        self, interval: Interval, either: Owners, port: PortHistory
+        self, interval: Interval, either: Owners, port: PortHistory, packet: Packet
     ) -> tuple[list[Evidence], Owners]:
         """The evidence that is now complete, and the owners as it shows them to be."""
-        fresh, packet = self._evidence(interval, either), Packet.on(port.reading.info)
+        fresh = self._evidence(interval, either)
         # A listing also has the owners that are yet to be watched.
         if (queries := interval.queries) and queries.is_listing:
-            interval = replace(interval, queries=replace(queries, watch=queries.watch | self._owners.watch))
+            interval = replace(interval, queries=replace(queries, watch=queries.watch | self.owners.watch))
         suspects = either.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
         complete = self._backlog.add(interval, fresh, suspects, packet, port.reading.link.rate or 0)
         if port.device.numbers_packets or not complete:
@@ -197,6 +198,8 @@ class PortLedger:
         for account, amount in amounts.items():
             if account.kind not in (UNATTRIBUTED, PACKETS):
                 rate = 0 if account.kind == POSSIBLE else min(max(amount) / max(seconds, 0.1), port.peak)
+                if rate and amount == interval.bytes and sum(amount) * (1 - OWN_PORT) > sum(interval.ipoib):
+                    rate = max(rate, interval.peak)
                 outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
         self._payouts.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
 

@@ -3,8 +3,8 @@
 import { clock, rate } from "./words.js";
 
 const SECONDS = 300;
-// Samples come each second. With none for this long, the line breaks.
-const GAP_SECONDS = 2.5;
+// Where a sample came this much later than was planned, the line breaks.
+const LATE_SECONDS = 1.5;
 const HEIGHT = 66;
 
 const colour = (name) => () => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
@@ -14,14 +14,14 @@ export class History {
   last = 0;
   #series = new Map();
 
-  add({ last, times, series }) {
+  add({ last, times, spans, series }) {
     this.last = last;
     for (const [name, [first, second]] of Object.entries(series)) {
       const points = this.#series.get(name) ?? this.#series.set(name, []).get(name);
       times.forEach((time, at) => {
         const before = points.at(-1)?.[0] ?? -Infinity;
         if (time <= before) return;
-        if (points.length && time - before > GAP_SECONDS) points.push([before + 1, null, null]);
+        if (points.length && time - before > spans[at] + LATE_SECONDS) points.push([before + 1, null, null]);
         points.push([time, first[at], second[at]]);
       });
     }
