@@ -1,27 +1,25 @@
-"""Beside node_exporter, with only its infiniband collector on, in the same run."""
+"""Ports alone, beside node_exporter in the same run."""
 
 import contextlib
-import ctypes
-import os
-import struct
 import subprocess
 import time
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
 
+from tests.benchmarks import peer
 from tests.benchmarks.harness import (
+    AS_A_SERVICE,
     Client,
+    Meter,
+    ReadCounter,
     add_ports,
-    cpu_seconds,
+    add_services,
     megabytes,
     move,
     percentile,
     repeating,
     row,
 )
-from tests.lab import image
-from tests.support import daemon
-from tests.support.building import output
-from tests.support.daemon import Daemon
+from tests.support.daemon import COMMAND, Daemon
 from tests.support.monitoring import free_port
 from tests.support.processes import Processes
 from tests.support.scrape import answers, fetch
@@ -30,135 +28,106 @@ from tests.support.waiting import wait_for
 
 SIZES = (1, 9, 128)
 EVERY_SECOND = "sampling: {counters_seconds: 1, quiet_counters_seconds: 1}"
-IN_ACCESS = 1
-
-
-@cache
-def peer_command():
-    """The installed one or, with PEER=sid, the newest that Debian has."""
-    command = ["prometheus-node-exporter"]
-    if os.environ.get("PEER") == "sid":
-        root = image.CACHE / "node-exporter"
-        if not root.exists():
-            sources, options = image.mirror_arguments("sid")
-            output(
-                "mmdebstrap",
-                "--quiet",
-                "--variant=extract",
-                *options,
-                f"--include={command[0]}",
-                "sid",
-                root,
-                *sources,
-            )
-        libraries = next(root.glob("usr/lib/*-linux-gnu"))
-        command = [
-            next(libraries.glob("ld-linux*")),
-            "--library-path",
-            libraries,
-            root / "usr/bin" / command[0],
-        ]
-    print(output(*command, "--version", stderr=subprocess.STDOUT).partition(" (")[0])
-    return command
 
 
 @contextlib.contextmanager
 def both(directory, ports, config=""):
-    """Yields the port and PID of each, ours first. Each has a tree of its own, with the same counters."""
-    trees = [Tree(directory / f"{name}{ports}") for name in ("ours", "peer")]
+    """Yields a client and the PID of each, ours first. Each has a tree of its own, with the same counters."""
+    trees = [Tree(directory / name) for name in ("ours", "peer")]
     all_ports = [port for tree in trees for port in add_ports(tree, ports)]
+    add_services(trees[0])
     (directory / "config.yml").write_text(config)
     with Processes() as processes, repeating(lambda: move(all_ports), every=0.9):
-        ours = Daemon(processes, *daemon.on(trees[0]), "--config.file", directory / "config.yml")
-        port = free_port()
-        flags = ("--collector.disable-defaults", "--collector.infiniband", "--web.disable-exporter-metrics")
-        place = (f"--path.sysfs={trees[1].sys}", f"--web.listen-address=127.0.0.1:{port}")
-        peer = processes.start([*peer_command(), *flags, *place], stderr=subprocess.DEVNULL)
-        wait_for(lambda: answers(f"http://127.0.0.1:{port}/metrics"))
-        assert (
-            fetch(f"http://127.0.0.1:{port}/metrics").read().count(b"\nnode_infiniband_port_data_received")
-            == ports
+        flags = (
+            "--path.sysfs",
+            trees[0].sys,
+            *(("--config.file", directory / "config.yml") if config else ()),
         )
-        time.sleep(3)
-        yield (ours.port, ours.process.pid), (port, peer.pid)
+        ours = Daemon(processes, *flags, command=(*AS_A_SERVICE, *COMMAND))
+        port = free_port()
+        other = processes.start(peer.command(trees[1], port), stderr=subprocess.DEVNULL)
+        url = f"http://127.0.0.1:{port}/metrics"
+        wait_for(lambda: answers(url))
+        assert fetch(url).read().count(b"\nnode_infiniband_port_data_received") == ports
+        yield [Client(ours.port), Client(port)], [ours.process.pid, other.pid]
 
 
-def compare(label, ours, peer, unit="ms", scale=1000):
-    row(label, f"{ours * scale:.3g} {unit}", f"{peer * scale:.3g} {unit}", f"{peer / ours:.1f}x")
+def comparison(label, ours, theirs, unit="ms", scale=1000):
+    return label, f"{ours * scale:.3g} {unit}", f"{theirs * scale:.3g} {unit}", f"{theirs / ours:.2f}x"
+
+
+def _scraped(directory, ports, config, every, settling, seconds):
+    """What each costs, its memory, and its median scrape."""
+    with both(directory, ports, config) as (clients, pids):
+        times = []
+        with repeating(lambda: times.append([client.seconds() for client in clients]), every):
+            time.sleep(settling)
+            meters, unsettled = [Meter(pid) for pid in pids], len(times)
+            time.sleep(seconds)
+            costs = [meter.read() for meter in meters]
+        medians = [percentile(column, 0.5) for column in zip(*times[unsettled:], strict=True)]
+        return costs, [megabytes(pid) for pid in pids], medians
+
+
+def _at_defaults(directory):
+    costs, memory, medians = _scraped(directory, 9, "", every=15, settling=20, seconds=120)
+    return [
+        comparison("defaults, 9 ports: CPU", *(cost.share for cost in costs), "% of a core", 100),
+        comparison("defaults, 9 ports: wake-ups", *(cost.wake_ups for cost in costs), "a second", 1),
+        comparison("defaults, 9 ports: memory", *memory, "MB", 1),
+        comparison("defaults, 9 ports: scrape", *medians),
+    ]
+
+
+def defaults(directory):
+    for cells in _at_defaults(directory):
+        row(*cells)
+
+
+def freshness(directory):
+    """Every counter is read, and scraped, each second."""
+    for ports in SIZES:
+        costs, _, medians = _scraped(
+            directory / str(ports), ports, EVERY_SECOND, every=1, settling=5.5, seconds=30
+        )
+        row(
+            *comparison(
+                f"equal freshness, {ports} ports: CPU", *(cost.share for cost in costs), "ms a second"
+            )
+        )
+        row(*comparison(f"equal freshness, {ports} ports: first scrape after a refresh", *medians))
+
+
+def main_table(directory):
+    """To save time, the pair at their defaults runs while the others take their turns."""
+    peer.command(Tree(directory), 0)
+    row("Work", "ibexporter", "node_exporter", "Ratio")
+    with ThreadPoolExecutor() as background:
+        at_defaults = background.submit(_at_defaults, directory / "defaults")
+        freshness(directory)
+        for cells in at_defaults.result():
+            row(*cells)
 
 
 def scrapes(directory):
+    """Those that follow one another at once, and those that come when none is expected."""
     for ports in SIZES:
-        with both(directory, ports) as servers:
-            clients = [Client(port) for port, _ in servers]
-            # Each follows a pause, in which the counters have moved and ours has refreshed them.
-            first = [[(time.sleep(0.67), client.seconds())[1] for client in clients] for _ in range(16)]
-            compare(
-                f"{ports} ports, first after a refresh",
-                *(percentile(times, 0.5) for times in zip(*first[1:], strict=True)),
-            )
-            rounds = [
-                [[client.seconds() for _ in range(400 // ports + 40)] for client in clients] for _ in range(5)
-            ]
-            repeated = [
-                [seconds for batch in batches for seconds in batch[1:]]
-                for batches in zip(*rounds, strict=True)
-            ]
+        with both(directory / str(ports), ports) as (clients, _):
+            time.sleep(5)
+            times = [(time.sleep(pause), [c.seconds() for c in clients])[1] for pause in (6, 4.5, 3) * 2]
+            medians = (percentile(column, 0.5) for column in zip(*times[1:], strict=True))
+            row(*comparison(f"{ports} ports, unexpected", *medians))
+            repeated = [[client.seconds() for _ in range(2000 // ports + 100)] for client in clients]
             for share in (0.5, 0.99):
-                compare(
-                    f"{ports} ports, repeated, p{share * 100:.0f}",
-                    *(percentile(times, share) for times in repeated),
-                )
+                slowest = (percentile(times, share) for times in repeated)
+                row(*comparison(f"{ports} ports, repeated, p{share * 100:.0f}", *slowest))
 
 
-def early(directory):
-    """A scraper that comes before ours expects it has to wait for the encoding."""
-    for ports in SIZES:
-        with both(directory, ports) as servers:
-            clients = [Client(port) for port, _ in servers]
-            times = []
-            for pause in (4, 1.1) * 6:
-                time.sleep(pause)
-                times.append([client.seconds() for client in clients])
-            medians = (percentile(column, 0.5) for column in zip(*times[3::2], strict=True))
-            compare(f"{ports} ports, an early scrape", *medians)
-
-
-def cpu(directory, seconds=20):
-    for ports in SIZES:
-        with both(directory, ports, EVERY_SECOND) as servers:
-            clients = [Client(port) for port, _ in servers]
-            with repeating(lambda clients=clients: [client.seconds() for client in clients], every=1):
-                time.sleep(3)
-                before = [cpu_seconds(pid) for _, pid in servers]
-                time.sleep(seconds)
-                used = [
-                    (cpu_seconds(pid) - start) / seconds
-                    for (_, pid), start in zip(servers, before, strict=True)
-                ]
-            compare(f"{ports} ports, CPU for each refresh and scrape", *used)
-            compare(f"{ports} ports, memory", *(megabytes(pid) for _, pid in servers), "MB", 1)
-
-
-def reads(directory, minutes=2):
-    """Counted by inotify, under `ports/`, where each read reaches the driver."""
-    libc = ctypes.CDLL(None)
-    with both(directory, 9) as servers:
-        clients = [Client(port) for port, _ in servers]
-        time.sleep(60)
-        watches, counts = [libc.inotify_init1(os.O_NONBLOCK) for _ in servers], [0, 0]
-        for watch, name in zip(watches, ("ours9", "peer9"), strict=True):
-            for pattern in ("", "counters", "hw_counters", "pkeys"):
-                for path in directory.glob(f"{name}/sys/class/infiniband/*/ports/1/{pattern}"):
-                    libc.inotify_add_watch(watch, bytes(path), IN_ACCESS)
-        for _ in range(4 * minutes):
-            for client in clients:
-                client.seconds()
-            time.sleep(15)
-            for side, watch in enumerate(watches):
-                events, offset = os.read(watch, 1 << 22), 0
-                while offset < len(events):
-                    _, mask, _, length = struct.unpack_from("iIII", events, offset)
-                    counts[side] += mask == IN_ACCESS  # not of a directory
-                    offset += 16 + length
-        compare("9 busy ports, reads a minute for each", *(count / minutes / 9 for count in counts), "", 1)
+def reads(directory):
+    with both(directory, 9) as (clients, _), repeating(lambda: [c.seconds() for c in clients], every=15):
+        time.sleep(65)
+        counters = [ReadCounter(Tree(directory / name)) for name in ("ours", "peer")]
+        time.sleep(120)
+        row(
+            *comparison("9 busy ports, reads a minute for each", *(c.read() / 2 / 9 for c in counters), "", 1)
+        )
