@@ -67,6 +67,7 @@ def test_a_user_cannot_reach_a_helper(lab, helper):
     assert "Permission denied" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_job_in_its_own_network_namespace_needs_the_drop_in(lab, jobs):
     """Its namespace has no way out, so all that there is to see is whether its sockets can be read."""
     program = "import socket, time; kept = socket.socket(); time.sleep(200)"

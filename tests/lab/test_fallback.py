@@ -130,6 +130,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.exhaustive  # `make stacks` has the same causes
 @pytest.mark.parametrize("cause", SETTINGS)
 def test_a_setting_that_forces_tcp_is_named(lab, jobs, cause):
     job = jobs.mpi(f"{UNLIMITED}; {SETTINGS[cause]}")

@@ -161,6 +161,7 @@ def wire(run, job, size):
     return run.counted[job] + messages * -(-size // 4096) * HEADERS, messages * (HEADERS + 4)
 
 
+@pytest.mark.exhaustive
 def test_tiny_beside_large_messages(lab, run, figure):
     tiny, large = run.perftest("write", 64, 200), run.perftest("write", KIB * KIB, 6)
     run.go()
@@ -186,7 +187,8 @@ MIXES = {
 }
 
 
-@pytest.mark.parametrize("mix", ["phases", exhaustive("steady", name="steady")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mix", MIXES)
 def test_three_mpi_jobs_with_messages_from_8_bytes_to_a_mebibyte(lab, run, figure, mix):
     for arguments in MIXES[mix]:
         run.mpi(0, arguments)

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.lab.jobs import UNLIMITED, VERBS, run_reports
 from tests.support.waiting import wait_for
 
@@ -26,6 +28,7 @@ def test_a_link_goes_down_in_the_middle_of_a_job(lab, jobs, figure):
     assert (stalled["actor"], stalled["inferred"]) == ("operator", False)
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_cannot_connect(lab, jobs, figure):
     job = jobs.mpi(f"{UNLIMITED}; {VERBS}", "--connect /lab/connect")
     began = job.wait_for("initialised", 2)[-1]["at"]
