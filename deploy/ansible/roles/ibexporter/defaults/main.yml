@@ -5,5 +5,5 @@ ibexporter_package: ""
 ibexporter_config: {}
 # Further flags, such as --web.config.file=/etc/ibexporter/web.yml.
 ibexporter_options: []
-# This grants more privilege: see docs/privileges.md.
+# This grants more privilege: see docs/how-to.md.
 ibexporter_network_namespaces: false
