@@ -185,3 +185,17 @@ def test_a_glance_that_reads_wrong_adds_no_byte_and_no_peak(tree, node, wrong):
     metrics = node.tick()
     assert metrics.value("ib_unattributed_transmitted_bytes_total") == 6 * GB
     assert metrics.value("ib_port_transmitted_peak_bytes_per_second") == GB
+
+
+def test_a_reset_between_samples_loses_nothing_that_a_glance_has_seen(tree, node):
+    port = tree.device()
+    port.move(100 * GB)
+    node.tick(times=5)
+    for second in range(10):
+        if second == 7:
+            port.sent = port.received = 0
+        port.move(GB)
+        node.pass_second()
+    node.tick()
+    port.move(GB)
+    assert node.tick().value("ib_unattributed_transmitted_bytes_total") == 11 * GB

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from itertools import compress, takewhile
 
 from ibexporter.model.counters import Counter, ceiling
 
@@ -46,13 +46,14 @@ class Advance:
         return advance
 
     def along(self, values: Sequence[int], times: Sequence[float]) -> list[int]:
-        """The advance to each of several values. Unless all of them plainly follow, they are ignored."""
+        """The advance to each of several values, as far as each plainly follows from the one before."""
         if self.value is None or not values:
             return []
         advances = list(map(operator.sub, values, (self.value, *values)))
         if min(advances) < 0 or max(advances) > IMPOSSIBLE_RATE:
-            return []
-        self.value, self.time, self._odd = values[-1], times[-1], None
+            advances = list(takewhile(lambda advance: 0 <= advance <= IMPOSSIBLE_RATE, advances))
+        if last := len(advances):
+            self.value, self.time, self._odd = values[last - 1], times[last - 1], None
         return advances
 
 

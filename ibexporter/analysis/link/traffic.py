@@ -114,7 +114,7 @@ class _Direction:
     ) -> _Count:
         glances, since = reading.glances, self.counter.time
         advances = self.counter.along(glances.bytes[direction], glances.times)
-        times, durations = ([*glances.times], [*glances.durations]) if advances else ([], [])
+        times, durations = [*glances.times[: len(advances)]], [*glances.durations[: len(advances)]]
         checked = bisect_right(times, glances.checked_at)
         if (last := self.counter.to(reading.bytes[direction], device.time)) is not None:
             advances.append(last)
@@ -131,7 +131,7 @@ class _Direction:
             sum(advances),
             since if advances else math.inf,
             peak,
-            glances.checked_at if checked else -math.inf,
+            times[checked - 1] if checked else -math.inf,
             sum(advances[checked:]),
         )
 
