@@ -55,6 +55,7 @@ def test_reload_takes_a_good_file_and_refuses_a_bad_one(lab):
     assert node.scrape().value("process_start_time_seconds") == started
 
 
+@pytest.mark.exhaustive
 def test_the_units_start_while_a_network_file_system_hangs(lab):
     lab.n1.run(WHILE_HUNG + RESTART)
 

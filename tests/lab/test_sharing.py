@@ -126,7 +126,7 @@ def test_mpi_jobs_with_compute_phases(lab, run, figure):
 @pytest.mark.parametrize(
     ("test", "rates"),
     [
-        pytest.param("read", FOUR, id="read-four"),
+        exhaustive("read", FOUR, name="read-four"),
         exhaustive("read", TWO, name="read-two"),
         *(exhaustive(test, TWO, name=f"{test}-two") for test in ("write", "send")),
         *(exhaustive(test, FOUR, name=f"{test}-four") for test in ("write", "send")),
