@@ -14,6 +14,7 @@ from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair
 from ibexporter.model.snapshot import PortState
 from ibexporter.model.usage import Outsider, Owner, Watch
+from ibexporter.model.workload import JobActivity
 
 
 class Examination:
@@ -23,7 +24,13 @@ class Examination:
         self._loads = Loads()
         self._due = -math.inf
 
-    def update(self, now: float, jobs: Mapping[str, JobTracker], ports: Sequence[PortState]) -> None:
+    def update(
+        self,
+        now: float,
+        jobs: Mapping[str, JobTracker],
+        ports: Sequence[PortState],
+        activities: Mapping[str, JobActivity] = {},
+    ) -> None:
         if not jobs:
             self._loads = Loads()
         elif now >= self._due:
@@ -40,6 +47,9 @@ class Examination:
         }:
             watches[device] = replace(watches.get(device, Watch()), wants_states=True)
         return watches
+
+    def wanted_activities(self, jobs: Mapping[str, JobTracker]) -> frozenset[str]:
+        return frozenset(job_id for job_id, job in jobs.items() if job.examiner.wants_activity)
 
     def _counts(self, jobs: Mapping[str, JobTracker]) -> dict[PortId, Count]:
         owners: dict[PortId, dict[Owner, Pair]] = {port: {} for port in self._devices.ports}

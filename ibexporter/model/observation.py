@@ -7,7 +7,7 @@ from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.networking import NetworkReading
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Watch
-from ibexporter.model.workload import JobReading, Runtime
+from ibexporter.model.workload import JobActivity, JobReading, Runtime
 
 
 class SourceStatus(Record, frozen=True):
@@ -44,6 +44,7 @@ class Observation(Record, frozen=True):
     process: OwnProcess = OwnProcess()
     simulated: bool = False
     excluded: frozenset[str] = frozenset()  # devices that the configuration leaves out
+    activities: Mapping[str, JobActivity] = {}  # the latest, of the jobs in `Wants.activities`
 
 
 class Wants(Record, frozen=True):
@@ -54,3 +55,4 @@ class Wants(Record, frozen=True):
     sweeps: frozenset[str] = frozenset()  # the devices whose slower counters should be read now
     pause: float = math.inf  # the longest that the next sample should wait
     socket_pause: float = 0  # the shortest that the next reading of the sockets need wait
+    activities: frozenset[str] = frozenset()  # the jobs whose processes' activity should be read

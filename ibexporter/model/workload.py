@@ -62,6 +62,24 @@ class Process(Record, frozen=True):
     is_cut_short: bool = False  # by a limit
 
 
+class Activity(Record, frozen=True):
+    """What a process is doing, and how much it has done since it started."""
+
+    pid: int
+    started: int
+    state: (
+        str  # of its main thread, by the kernel's letter: R runs, S sleeps, D is blocked, T or t is stopped
+    )
+    cpu_seconds: float  # of all its threads
+    io_bytes: int = 0  # read and written, on any file system
+    is_frozen: bool = False  # by its cgroup
+
+
+class JobActivity(Record, frozen=True):
+    time: float  # monotonic
+    processes: tuple[Activity, ...]
+
+
 class Hints(Record, frozen=True):
     """What a job's environment says about it. The job can forge all of this."""
 

@@ -48,6 +48,7 @@ class Examiner:
     def __init__(self, now: float, predates: bool) -> None:
         self.current: tuple[Finding, ...] = ()
         self.wants_states = False  # of its queue pairs
+        self.wants_activity = False  # of its processes
         self.progress = Progress(now)
         self._past: dict[str, tuple[Finding, float]] = {}
         # Time under a finding that a later start or resumption would disprove.
