@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -49,21 +50,24 @@ class Running:
     effort: float = 0
     queues: list[float] = field(default_factory=lambda: [0, 0])
 
-    def pair(self, number: int) -> QueuePair:
-        flow = self.flow
-        is_busy = number - self.first_pair < (flow.busy or flow.pairs)
-        share = is_busy / (flow.busy or flow.pairs)
+    def pair(self, number: int, seconds_ahead: float) -> QueuePair:
+        """As it is when the flow has run for `seconds_ahead` more."""
+        flow, effort = self.flow, self.effort * seconds_ahead
         # Each sequence starts anywhere.
-        sent, received = ((number * 7_654_321 + int(count * share)) % SEQUENCE_RANGE for count in self.queues)
+        sent = received = number * 7_654_321
+        if number - self.first_pair < (busy := flow.busy or flow.pairs):
+            sent += int((self.queues[TX] + self.rate.queues[TX] * effort) / busy)
+            received += int((self.queues[RX] + self.rate.queues[RX] * effort) / busy)
         module = flow.module if flow.owner is Outsider.KERNEL else ""
-        return QueuePair(
-            number, 1, self.pid, module, self.pid, flow.kind is Kind.CONNECTED, RTS, sent, received
-        )
+        is_connected = flow.kind is Kind.CONNECTED
+        sent, received = sent % SEQUENCE_RANGE, received % SEQUENCE_RANGE
+        return QueuePair(number, 1, self.pid, module, self.pid, is_connected, RTS, sent, received)
 
-    @property
+    @cached_property
     def numbers(self) -> range:
+        """Of its queue pairs that the kernel lists."""
         is_listed = self.flow.kind in (Kind.CONNECTED, Kind.DATAGRAM)
-        return range(self.first_pair, self.first_pair + self.flow.pairs * is_listed)
+        return range(self.first_pair, self.first_pair + self.flow.pairs) if is_listed else range(0)
 
 
 @dataclass
@@ -79,7 +83,8 @@ class Carrier:
 
     def __init__(self, info: PortInfo, now: float) -> None:
         self._info = info
-        self._slice_end = self.now = now
+        self._slice_end = self.counted_until = self.now = now
+        self.slice_seconds = SLICE_SECONDS  # for which each flow keeps one pace
         self.flows: list[Running] = []
         self.total = Moved()
         self.truth: dict[Owner, Moved] = defaultdict(Moved)
@@ -88,21 +93,33 @@ class Carrier:
         self.retries = 0.0
 
     def advance(self, until: float, link: Link) -> None:
+        self.run_clock(until, link)
+        self.count()
+
+    def run_clock(self, until: float, link: Link) -> None:
+        """The counters are left behind until `count` is called, which spares that work for each query."""
         while self.now < until:
             if self.now >= self._slice_end:
-                self._slice_end = self.now + SLICE_SECONDS
+                self.count()
+                self._slice_end = self.now + self.slice_seconds
                 self._set_paces((link.rate or 0) if link.active else 0)
-            seconds = min(until, self._slice_end) - self.now
             self.now = min(until, self._slice_end)
-            for running in self.flows:
-                if effort := running.effort * seconds:
-                    self._move(running, effort)
+
+    def count(self) -> None:
+        seconds, self.counted_until = self.now - self.counted_until, self.now
+        for running in self.flows:
+            if effort := running.effort * seconds:
+                self._move(running, effort)
 
     def _set_paces(self, capacity: float) -> None:
+        sent = received = 0.0
         for running in self.flows:
-            running.rate = on_the_wire(running.flow, self._info)
-            running.effort = running.pace.at(self.now, running.flow) if any(running.rate.packets) else 0
-        wanted = max(sum(r.effort * r.rate.bytes[d] for r in self.flows) for d in (TX, RX))
+            flow = running.flow
+            running.rate = on_the_wire(flow, self._info) if flow.sends or flow.receives else STILL
+            running.effort = running.pace.at(self.now, flow) if any(running.rate.packets) else 0
+            sent += running.effort * running.rate.bytes[TX]
+            received += running.effort * running.rate.bytes[RX]
+        wanted = max(sent, received)
         for running in self.flows if wanted > capacity else ():
             running.effort *= capacity / wanted
 
@@ -174,16 +191,20 @@ class SimulatedAdapter:
         return {counter: int(count) for counter, count in values.items()}
 
     def packets(self) -> list[MaybePair]:
+        self.carrier.count()
         sent, received = map(int, self.carrier.total.packets)
         return [(sent, received)]
 
     def resources(self) -> Resources:
         pairs = sum(len(running.numbers) for running in self.carrier.flows)
-        return Resources(pairs, len(self.creators().domains), len(self.holders))
+        return Resources(pairs, len(self._users()), len(self.holders))
 
     def creators(self) -> Creators:
-        users = {running.pid for running in self.carrier.flows} - {0}
+        users = self._users()
         return Creators(self.holders | users, {pid: pid for pid in users}, ())
+
+    def _users(self) -> set[int]:
+        return {running.pid for running in self.carrier.flows} - {0}
 
     def kernel_connections(self) -> list[QueuePair]:
         return [
@@ -209,8 +230,9 @@ class SimulatedAdapter:
     def _query(self, running: Running, numbers: Sequence[int]) -> list[QueuePair]:
         """Traffic goes on while the firmware answers."""
         self.queries += len(numbers)
-        self.carrier.advance(self.carrier.now + self.query_seconds * len(numbers), self.link)
-        pairs = map(running.pair, numbers)
-        return [
-            p if self.are_numbers_live else replace(p, send_sequence=0, receive_sequence=0) for p in pairs
-        ]
+        carrier = self.carrier
+        carrier.run_clock(carrier.now + self.query_seconds * len(numbers), self.link)
+        pairs = [running.pair(number, carrier.now - carrier.counted_until) for number in numbers]
+        if self.are_numbers_live:
+            return pairs
+        return [replace(pair, send_sequence=0, receive_sequence=0) for pair in pairs]

@@ -102,6 +102,9 @@ class Simulation:
         self._sampled.append(_Sampled(adapter, QueryPolicy(adapter, lambda thread: thread)))
         return adapter
 
+    def unplug(self, adapter: SimulatedAdapter) -> None:
+        self._sampled = [sampled for sampled in self._sampled if sampled.adapter is not adapter]
+
     def start_job(
         self, job_id: str, runtime: Runtime, hints: Hints, uid: int = 1000, user: str = "", ranks: int = 1
     ) -> SimulatedJob:
@@ -189,6 +192,7 @@ class Simulation:
             reading = DeviceReading(self.now, adapter.device, (port,), usage=usage)
             budget = self._settings.sampling.queue_pairs_per_second
             sampled.unfinished = sampled.policy.complete(reading, watches, budget, adapter.packets)
+            adapter.carrier.count()
         if adapter.carrier.now > self.now + 1:
             return None
         reading, sampled.unfinished = sampled.unfinished, None
