@@ -16,8 +16,6 @@ class Quantity:
     # Stuck at its ceiling, such a counter would show a busy link as idle, so it is left out.
     is_traffic: bool = False
     is_error: bool = False
-    # Each time it rises, packets are sent again.
-    is_retry: bool = False
     # Counted by the physical port, so every virtual function repeats the same number.
     is_physical: bool = False
 
@@ -71,7 +69,7 @@ STANDARD = {counter.name: counter for counter in (
     _standard("link_downed", 8, "link_downed", "Times the link went down.", False),
     _standard("port_rcv_errors", 16, "port_errors_received", "Packets received with an error."),
     _standard("port_rcv_remote_physical_errors", 16, "port_receive_remote_physical_errors",
-              "Packets received that an earlier hop had marked as bad."),
+              "Packets received that an earlier hop had marked as bad.", False),
     _standard("port_rcv_switch_relay_errors", 16, "port_receive_switch_relay_errors",
               "Packets received that could not be forwarded.", False),
     _standard("port_rcv_discards", 16, "port_discards_received", "Inbound packets discarded.", False),
@@ -91,9 +89,7 @@ STANDARD = {counter.name: counter for counter in (
 )}
 
 # Files in `hw_counters/`, under node_exporter's names.
-_RETRIES = ("duplicate_request", "implied_nak_seq_err", "local_ack_timeout_err", "out_of_sequence", "packet_seq_err",
-            "rnr_nak_retry_err", "roce_adp_retrans")
-HARDWARE = {name: Quantity(f"ib_{metric}_total", text, is_retry=name in _RETRIES) for name, metric, text in (
+HARDWARE = {name: Quantity(f"ib_{metric}_total", text) for name, metric, text in (
     ("duplicate_request", "duplicate_requests_packets", "Requests received a second time."),
     ("implied_nak_seq_err", "implied_nak_seq_errors", "Acknowledgements that skipped an expected response."),
     ("local_ack_timeout_err", "local_ack_timeout_errors", "Times a sender's acknowledgement timer ran out."),
@@ -126,6 +122,21 @@ HARDWARE = {name: Quantity(f"ib_{metric}_total", text, is_retry=name in _RETRIES
 HARDWARE["rx_icrc_encapsulated"] = Quantity(
     "ib_rx_icrc_encapsulated_errors_total", "RoCE packets received with a bad checksum.", is_error=True
 )
+
+# Files in `hw_counters/` that mean the same thing on different drivers.
+LOSSES = frozenset((
+    "duplicate_request", "implied_nak_seq_err", "local_ack_timeout_err", "out_of_sequence", "packet_seq_err",
+    "roce_adp_retrans",  # mlx5, and newer bnxt_re
+    "to_retransmits", "seq_err_naks_rcvd", "oos_drop_count",  # older bnxt_re
+    "tx_rdma_ack_timeout", "req_rx_pkt_seq_err", "resp_rx_outouf_seq",  # ionic, which spells it so
+    "retrans_timeout_events",  # efa
+))
+# Packets sent again for any reason, on ionic, efa and irdma.
+RESENT = frozenset(("tx_rdma_retx_pkts", "retrans_pkts", "tcpRetransSegs"))
+# Receiver-not-ready replies received, on mlx5, older bnxt_re and ionic.
+NOT_READY = frozenset(("rnr_nak_retry_err", "rnr_naks_rcvd", "req_rx_rnr_retry_err"))
+# Congestion notifications received, on mlx5, older bnxt_re, ionic and irdma.
+SLOWED = frozenset(("rp_cnp_handled", "rx_cnp_pkts", "rx_rdma_cnp_pkts", "cnpHandled"))
 # fmt: on
 
 PORT_OTHER = Quantity("ib_port_hw_total", "A driver's own port counter, in the driver's unit.", "counter")
@@ -162,6 +173,7 @@ DISCARDS = tuple(
 )
 LINK_DROPS = Quantity("ib_ethernet_link_down_total", "Times the Ethernet link went down.")
 
+REMOTE_ERRORS = STANDARD["port_rcv_remote_physical_errors"]
 TRANSMIT_WAIT = STANDARD["port_xmit_wait"]
 WIDE_TRANSMIT_WAIT = Counter(TRANSMIT_WAIT.quantity, "PortXmitWait")
 

@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter.analysis.link.deltas import SlowCounters
+from ibexporter.analysis.link.health import NOTICES
+from ibexporter.analysis.link.history import PortHistory
 from ibexporter.kernel import drivers
+from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.sampler.port_files import TrafficFiles
 from tests.support.tree import MLX5_HARDWARE, write
 
@@ -186,3 +189,69 @@ def test_congestion(tree, node, waits, expected):
     node.tick()
     port.counters(port_xmit_wait=waits)
     assert problems(node) == expected
+
+
+@pytest.mark.parametrize(("waits", "expected"), [(5 * 10**6, set()), (7 * 10**6, {"congestion"})])
+def test_an_omni_path_tick_is_sixteen_bytes(tree, node, waits, expected):
+    port = tree.device("hfi1_0", "hfi1", hardware=("TxWaitVL0",))
+    node.tick()
+    port.counters(port_xmit_data=10**9 // 8)
+    node.tick()
+    port.hardware(TxWaitVL0=waits)
+    assert problems(node) == expected
+
+
+@pytest.mark.parametrize(("notifications", "expected"), [(10**3, set()), (10**5, {"congestion"})])
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("bnxt_en", "rx_cnp_pkts"), ("bnxt_en", "rp_cnp_handled"), ("ionic", "rx_rdma_cnp_pkts"), ("ice", "cnpHandled")],
+)  # fmt: skip
+def test_congestion_notifications_of_each_driver(tree, node, module, name, notifications, expected):
+    port = tree.device("roce0", module, hardware=(name,), link_layer="Ethernet")
+    node.tick()
+    port.move(10**9)
+    port.counters(port_xmit_packets=250_000)
+    port.hardware(**{name: notifications})
+    assert problems(node) == expected
+
+
+def test_packets_spoilt_by_an_earlier_hop_do_not_make_this_link_sick(tree, node):
+    port = tree.device()
+    node.tick()
+    port.counters(port_rcv_remote_physical_errors=500)
+    assert problems(node) == {"remote_errors"} <= set(NOTICES)
+    assert problems(node, 301) == set()
+
+
+@pytest.mark.parametrize(
+    ("module", "names", "losses", "not_ready"),
+    [
+        ("mlx5_core", "packet_seq_err", 10, 0),
+        ("mlx5_core", "rnr_nak_retry_err", 0, 10),
+        ("mlx5_core", "rnr_nak_retry_err local_ack_timeout_err", 10, 10),
+        ("bnxt_en", "to_retransmits seq_err_naks_rcvd", 20, 0),
+        ("bnxt_en", "local_ack_timeout_err packet_seq_err", 20, 0),
+        ("bnxt_en", "rnr_naks_rcvd", 0, 10),
+        ("ionic", "tx_rdma_retx_pkts", 10, 0),
+        ("ionic", "req_rx_pkt_seq_err", 10, 0),
+        ("ionic", "req_rx_rnr_retry_err tx_rdma_retx_pkts", 0, 10),
+        ("efa", "retrans_pkts", 10, 0),
+        ("ice", "tcpRetransSegs", 10, 0),
+    ],
+)
+def test_a_slow_receiver_is_not_loss(module, names, losses, not_ready):
+    files = [drivers.identify(module, (), "").hardware_counter(name) for name in names.split()]
+    still, risen = dict.fromkeys(files, 0), dict.fromkeys(files, 100)
+
+    def read(time, values):
+        port = PortReading(PortId("a", "1"), PortInfo(), Link(4), (0, 0), values)
+        return DeviceReading(time, Device("a"), (port,)), port
+
+    history = PortHistory(*read(0, still))
+    history.update(*read(0, still))
+    history.update(*read(10, risen))
+    assert (history.retry_rate, history.not_ready_rate) == (losses, not_ready)
+    interval, _ = history.update(*read(11, risen))
+    assert interval.retries == 10 * len(files)
+    history.update(*read(60, risen))
+    assert (history.retry_rate, history.not_ready_rate) == (0, 0)

@@ -13,14 +13,16 @@ CONGESTION_SECONDS, CONGESTED_SHARE = 75, 0.1
 LEAST_TRAFFIC = 1 << 20
 # A tick's length is the device's own, but it is about the time that this many bytes take to send.
 TICK_BYTES = 4
+# Omni-Path's lanes count cycles of 1.242 ns, in which a full link sends two flits of 8 bytes.
+OMNI_PATH_TICK_BYTES = 16
 
 WAITS = (TRANSMIT_WAIT.quantity, counters.VL_WAIT)
 PAUSES = (counters.PRIORITY_PAUSED[RX], counters.PAUSED[RX])
-SLOWED = counters.HARDWARE["rp_cnp_handled"]
 
 
 class Congestion:
-    def __init__(self) -> None:
+    def __init__(self, driver: str) -> None:
+        self._tick_bytes = OMNI_PATH_TICK_BYTES if driver == "hfi1" else TICK_BYTES
         self.until = 0.0
         self.status = "no_counter"
         self._has_wide_sign = False
@@ -35,11 +37,12 @@ class Congestion:
                 most[counter.quantity] = step
         is_stuck = port.counters.get(TRANSMIT_WAIT) == TRANSMIT_WAIT.ceiling
         # A counter that has just run into its ceiling may have done so in the first second.
-        has_waited = max(map(most.__getitem__, WAITS)) * TICK_BYTES > CONGESTED_SHARE * sent or (
+        has_waited = max(map(most.__getitem__, WAITS)) * self._tick_bytes > CONGESTED_SHARE * sent or (
             is_stuck
             and advances.get(TRANSMIT_WAIT, 0) * TICK_BYTES > CONGESTED_SHARE * sent / max(seconds, 1)
         )
-        is_slowed = most[SLOWED] > CONGESTED_SHARE * most[counters.PACKETS[TX]] > 0
+        notifications = sum(step for counter, step in advances.items() if counter.name in counters.SLOWED)
+        is_slowed = notifications > CONGESTED_SHARE * most[counters.PACKETS[TX]] > 0
         is_paused = max(map(most.__getitem__, PAUSES)) > CONGESTED_SHARE * seconds
         if is_paused or (sent > LEAST_TRAFFIC and (has_waited or is_slowed)):
             self.until = now + CONGESTION_SECONDS
@@ -49,6 +52,9 @@ class Congestion:
 
     def see_counters(self, port: PortReading) -> None:
         """Call this when the port has other counters than before."""
-        signs = WAITS if port.info.is_infiniband else (*WAITS, *PAUSES, SLOWED)
+        signs = WAITS if port.info.is_infiniband else (*WAITS, *PAUSES)
+        names = () if port.info.is_infiniband else counters.SLOWED
         # A narrow counter for a lane fills at once, so it stands in for nothing.
-        self._has_wide_sign = any(c.quantity in signs and not c.ceiling for c in port.counters)
+        self._has_wide_sign = any(
+            (c.quantity in signs or c.name in names) and not c.ceiling for c in port.counters
+        )

@@ -17,6 +17,7 @@ PROBLEMS = {
     "below_siblings": "The link is slower than another of the same model and link layer on this node.",
     "pcie_limited": "The adapter's PCIe link cannot carry the port's rate.",
     "errors": "Error counters rose twice, or by ten, in five minutes.",
+    "remote_errors": "Packets keep arriving that an earlier hop has marked as bad. That is no fault of this cable.",
     "congestion": "The port spends a tenth of its effort waiting for credit, paused or told to slow down.",
 }
 
@@ -30,10 +31,11 @@ FIXES = {
     "below_siblings": "Reseat the cable, and check the switch port's width and speed.",
     "pcie_limited": "Reseat the card, or move it to a wider slot.",
     "errors": "Clean or replace the cable and its transceivers.",
+    "remote_errors": "Find the link further away whose receive errors rise, with ibqueryerrors.",
     "congestion": "Look for an oversubscribed uplink, or a slow link at the receiving end.",
 }
-# These can be how the fabric is built or used, so they do not make a link sick.
-NOTICES = ("congestion", "below_supported")
+# These lie elsewhere, or can be how the fabric is built or used, so they do not make a link sick.
+NOTICES = ("congestion", "below_supported", "remote_errors")
 
 FLAP_SECONDS, FLAPS = 900, 3
 ERROR_SECONDS, ERROR_BURST = 300, 10
@@ -90,6 +92,7 @@ class Health:
         self._downs_seen: deque[float] = deque(maxlen=FLAPS)
         self._downs_counted: deque[float] = deque(maxlen=FLAPS)
         self._errors: deque[float] = deque(maxlen=2)
+        self._remote_errors: deque[float] = deque(maxlen=2)
 
     def see_link(self, now: float, link: Link, has_carried_traffic: bool) -> None:
         if link is self._link and self._was_up:
@@ -115,26 +118,29 @@ class Health:
                 errors += step
         if downs:
             self._downs_counted.extend([now] * min(int(downs), FLAPS))
-        if errors:
-            self._errors.extend([now] * (2 if errors >= ERROR_BURST else 1))
+        _note_errors(self._errors, now, errors)
+        _note_errors(self._remote_errors, now, advances.get(counters.REMOTE_ERRORS, 0))
 
-    def of_late(self, now: float) -> tuple[bool, bool, bool]:
-        """Whether it has been up, is flapping, and has errors. Nothing else of `problems` changes with time."""
-        if not (self._downs_seen or self._downs_counted or self._errors):
-            return self._was_up, False, False
-        is_flapping = any(
-            _full_since(downs, now - FLAP_SECONDS) for downs in (self._downs_seen, self._downs_counted)
+    def of_late(self, now: float) -> tuple[bool, bool, bool, bool]:
+        """Whether it has been up, is flapping, and has its own or remote errors: all that changes with time."""
+        if not (self._downs_seen or self._downs_counted or self._errors or self._remote_errors):
+            return self._was_up, False, False, False
+        return (
+            self._was_up,
+            any(_full_since(downs, now - FLAP_SECONDS) for downs in (self._downs_seen, self._downs_counted)),
+            _full_since(self._errors, now - ERROR_SECONDS),
+            _full_since(self._remote_errors, now - ERROR_SECONDS),
         )
-        return self._was_up, is_flapping, _full_since(self._errors, now - ERROR_SECONDS)
 
     def problems(self, now: float, device: Device, port: PortReading, siblings: Siblings) -> tuple[str, ...]:
         link, info = self._link, port.info
-        was_up, is_flapping, has_errors = self.of_late(now)
+        was_up, is_flapping, has_errors, has_remote_errors = self.of_late(now)
         found = {
             "down": link.state is not None and link.state < INIT and was_up,
             "no_subnet_manager": link.state in (INIT, ARMED) and info.is_infiniband,
             "flapping": is_flapping,
             "errors": has_errors,
+            "remote_errors": has_remote_errors,
         }
         slowness = self._slowness(device, port, siblings) if link.active and link.rate else {}
         return tuple(problem for problem, present in (found | slowness).items() if present)
@@ -153,6 +159,11 @@ class Health:
             "below_supported": rate < port.tables.supported_rate and not has_shrunk and len(others) < 2,
             "pcie_limited": siblings.is_pcie_limited(device, (capacity(link, info) or 0) / link.members),
         }
+
+
+def _note_errors(events: deque[float], now: float, count: float) -> None:
+    if count:
+        events.extend([now] * (2 if count >= ERROR_BURST else 1))
 
 
 def _full_since(events: deque[float], start: float) -> bool:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 
-from ibexporter.analysis.link import lane_use
+from ibexporter.analysis.link import lane_use, retries
 from ibexporter.analysis.link.congestion import Congestion
 from ibexporter.analysis.link.deltas import SlowCounters
 from ibexporter.analysis.link.health import LINK_DOWNS, Health, Siblings
 from ibexporter.analysis.link.lane_use import LaneUse
+from ibexporter.analysis.link.retries import Retries
 from ibexporter.analysis.link.traffic import Interval, Traffic
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import DeviceReading, PortReading
 from ibexporter.model.records import TX, Pair, Record
 from ibexporter.model.snapshot import CounterValues, LaneBytes, PortState, PortTraffic
+
+# Counters that stand still give no sweep. So retries have stopped once two sweeps, and this long, are missed.
+RETRIES_HOLD_SECONDS = 30
 
 
 class Sweep(Record, frozen=True):
@@ -29,22 +33,35 @@ class PortHistory:
         self.counters = CounterValues(reading.id, {})
         self._traffic = Traffic(device.time)
         self._health = Health()
-        self._congestion = Congestion()
+        self._congestion = Congestion(device.device.driver)
         self._slow = SlowCounters()
         self._swept_at = device.time
         self._sent_since_sweep = 0
         self._lanes: tuple[LaneBytes, ...] = ()
         self._tables = reading.tables
-        self.retry_rate = 0.0
+        self._retries = Retries()
+        self._retries_until = 0.0
         self.lane_kind = ""
 
     def update(self, device: DeviceReading, reading: PortReading) -> tuple[Interval, Sweep | None]:
         self.device, self.reading = device.device, reading
         self._health.see_link(device.time, reading.link, any(reading.bytes))
-        interval = self._traffic.update(device, reading, self.retry_rate)
-        self._sent_since_sweep += (interval.bytes or (0, 0))[TX] + interval.ipoib[TX]
         is_swept = reading.counters is not self._slow.raw
+        if not is_swept and self._retries.total and device.time > self._retries_until:
+            self._retries = Retries()
+        interval = self._traffic.update(device, reading, self._retries.total)
+        self._sent_since_sweep += (interval.bytes or (0, 0))[TX] + interval.ipoib[TX]
         return interval, self._sweep(device.time, reading.counters) if is_swept else None
+
+    @property
+    def retry_rate(self) -> float:
+        """Signs of lost packets, a second."""
+        return self._retries.losses
+
+    @property
+    def not_ready_rate(self) -> float:
+        """Receiver-not-ready replies a second."""
+        return self._retries.not_ready
 
     @property
     def peak(self) -> float:
@@ -119,12 +136,13 @@ class PortHistory:
             self.lane_kind = lane_use.kind_of(self._slow.values, self._tables)
         self._congestion.see(now, self.reading, advances, seconds, self._sent_since_sweep)
         self._swept_at, self._sent_since_sweep = now, 0
-        retries, errors = 0.0, {}
-        for counter, step in advances.items():
-            retries += step * counter.quantity.is_retry
-            if counter.quantity.is_error or counter.quantity in LINK_DOWNS:
-                errors[counter.name] = int(step)
-        self.retry_rate = retries / max(seconds, 1)
+        errors = {
+            counter.name: int(step)
+            for counter, step in advances.items()
+            if counter.quantity.is_error or counter.quantity in LINK_DOWNS
+        }
+        self._retries = retries.measure(advances, max(seconds, 1))
+        self._retries_until = now + max(2 * seconds, RETRIES_HOLD_SECONDS)
         use = lane_use.measure(self.lane_kind, advances)
         self._lanes = (
             tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
