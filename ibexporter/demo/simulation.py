@@ -3,7 +3,7 @@
 import ipaddress
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -19,7 +19,7 @@ from ibexporter.model.networking import Address, NetworkReading, Socket
 from ibexporter.model.observation import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.model.usage import Outsider
-from ibexporter.model.workload import Hints, JobReading, Process, Runtime
+from ibexporter.model.workload import Activity, Hints, JobActivity, JobReading, Process, Runtime
 from ibexporter.sampler.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
@@ -44,6 +44,26 @@ class SimulatedJob:
     tcp_message: int = 1 << 16
     tcp_bytes: int = 0
     tcp_segments: int = 0
+    # Of each rank, as procfs gives it: R to compute or spin, S to sleep, T when stopped.
+    state: str = "R"
+    is_frozen: bool = False
+    io_rate: float = 0  # bytes a second, to or from files, by the first rank
+    cpu_seconds: float = 0
+    io_bytes: int = 0
+
+    def run(self, seconds: float) -> None:
+        if self.state == "R" and not self.is_frozen:
+            self.cpu_seconds += seconds
+        self.io_bytes += int(self.io_rate * seconds)
+
+    def activity(self, now: float) -> JobActivity:
+        activities = []
+        for rank, process in enumerate(self.reading.processes):
+            io_bytes = self.io_bytes if rank == 0 else 0
+            activities.append(
+                Activity(process.pid, process.started, self.state, self.cpu_seconds, io_bytes, self.is_frozen)
+            )
+        return JobActivity(now, tuple(activities))
 
     def socket(self, seconds: float) -> Socket:
         moved, pid = int(self.tcp_rate * seconds), self.reading.pids[0]
@@ -106,12 +126,20 @@ class Simulation:
         self._sampled = [sampled for sampled in self._sampled if sampled.adapter is not adapter]
 
     def start_job(
-        self, job_id: str, runtime: Runtime, hints: Hints, uid: int = 1000, user: str = "", ranks: int = 1
+        self,
+        job_id: str,
+        runtime: Runtime,
+        hints: Hints,
+        uid: int = 1000,
+        user: str = "",
+        ranks: int = 1,
+        adapters: Sequence[SimulatedAdapter] = (),
     ) -> SimulatedJob:
-        """Or, for a job that is running, replaces its ranks. As NCCL and UCX do, it opens every adapter."""
+        """Or, for a job that is running, replaces its ranks. It opens `adapters`, or else all, as NCCL and UCX do."""
         self.end_job(job_id)
         pid = next(self._pids)
-        files = tuple(file for adapter in self.adapters for file in adapter.device.files)
+        adapters = adapters or self.adapters
+        files = tuple(file for adapter in adapters for file in adapter.device.files)
         rank = Process(
             pid,
             "app",
@@ -126,7 +154,7 @@ class Simulation:
         processes = (rank, *(replace(rank, pid=next(self._pids), sockets=()) for _ in range(ranks - 1)))
         pids = tuple(process.pid for process in processes)
         self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, pids, processes))
-        for adapter in self.adapters if rank.devices else ():
+        for adapter in adapters if rank.devices else ():
             adapter.holders.add(pid)
         return self.jobs[job_id]
 
@@ -155,6 +183,9 @@ class Simulation:
     def observe(self, seconds: float) -> Observation:
         self.now += seconds
         devices = [reading for sampled in self._sampled if (reading := self._read(sampled))]
+        for job in self.jobs.values():
+            job.run(seconds)
+        wanted = self._analyzer.wants.activities
         sockets = [job.socket(seconds) for job in self.jobs.values() if job.tcp_rate or job.tcp_bytes]
         network = NetworkReading(self.now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), [])
         return Observation(
@@ -163,6 +194,9 @@ class Simulation:
             devices=devices,
             present=frozenset(adapter.device.name for adapter in self.adapters),
             jobs=[job.reading for job in self.jobs.values()],
+            activities={
+                job_id: job.activity(self.now) for job_id, job in self.jobs.items() if job_id in wanted
+            },
             outsiders=dict.fromkeys(self._analyzer.wants.outsiders & {SERVICE_PID}, self.service),
             networks={NETWORK: network},
             own_network=NETWORK,
