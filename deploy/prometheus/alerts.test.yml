@@ -117,6 +117,11 @@ tests:
       - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n2",job_id="1",device="b"}', values: 0+60000000000x20}
       - {series: 'ib_job_rdma_transmitted_bytes_total{instance="bad",job_id="1",device="a"}', values: 0+60000000000x20}
       - {series: 'ib_job_rdma_transmitted_bytes_total{instance="bad",job_id="1",device="b"}', values: 0+600000000x20}
+      # Node n2 writes little of the checkpoints.
+      - {series: 'ib_job_port_info{instance="n2",job_id="1",device="a"}', values: 1x20}
+      - {series: 'ib_job_port_info{instance="n2",job_id="1",device="storage"}', values: 1x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n1",job_id="1",device="storage"}', values: 0+6000000000x20}
+      - {series: 'ib_job_rdma_transmitted_bytes_total{instance="n2",job_id="1",device="storage"}', values: 0+60000x20}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBJobOddRail",alertstate="firing"})
         eval_time: 16m
@@ -187,6 +192,22 @@ tests:
         eval_time: 180m
         exp_samples: [{labels: '{instance="pulled"}', value: 1}]
 
+  - name: IBLinkDown for a physical port, and not for its virtual functions
+    interval: 1m
+    input_series:
+      - {series: 'ib_state_id{instance="bad",device="pf",port="1"}', values: 4x2 1x8}
+      - {series: 'ib_port_problem{instance="bad",device="pf",port="1",problem="down"}', values: _x3 1x8}
+      - {series: 'ib_state_id{instance="bad",device="vf",port="1"}', values: 4x2 1x8}
+      - {series: 'ib_port_problem{instance="bad",device="vf",port="1",problem="down"}', values: _x3 1x8}
+      - {series: 'ib_port_transient{instance="bad",device="vf",port="1"}', values: 1x11}
+      - {series: 'ib_state_id{instance="released",device="vf",port="1"}', values: 4x2 1x8}
+      - {series: 'ib_physical_state_id{instance="released",device="vf",port="1"}', values: 5x2 2x8}
+      - {series: 'ib_port_transient{instance="released",device="vf",port="1"}', values: 1x11}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDown",alertstate="firing"})
+        eval_time: 8m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
   - name: IBLinkFlapping
     interval: 1m
     input_series:
@@ -231,6 +252,34 @@ tests:
         eval_time: 11m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
+  - name: IBLinkDegraded for a rail, and not for storage ports of the same model or a port with no like
+    interval: 1m
+    input_series:
+      - {series: 'ib_info{instance="n1",device="rail0",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n1",device="rail0",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="n1",device="rail1",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n1",device="rail1",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="n1",device="storage",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n1",device="storage",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="n1",device="storage",port="1",problem="below_supported"}', values: 1x15}
+      - {series: 'ib_info{instance="n2",device="rail0",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n2",device="rail0",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="n2",device="rail1",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n2",device="rail1",port="1"}', values: 4x15}
+      - {series: 'ib_info{instance="n2",device="storage",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="n2",device="storage",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="n2",device="storage",port="1",problem="below_supported"}', values: 1x15}
+      - {series: 'ib_info{instance="bad",device="rail0",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="bad",device="rail0",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="bad",device="rail0",port="1",problem="below_supported"}', values: 1x15}
+      - {series: 'ib_info{instance="alone",device="other",board_id="A"}', values: 1x15}
+      - {series: 'ib_state_id{instance="alone",device="other",port="1"}', values: 4x15}
+      - {series: 'ib_port_problem{instance="alone",device="other",port="1",problem="below_supported"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBLinkDegraded",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
   - name: IBPcieLimited
     interval: 1m
     input_series:
@@ -250,6 +299,18 @@ tests:
       - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="congestion"}', values: 1x15}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBLinkErrors",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBRemoteErrors
+    interval: 1m
+    input_series:
+      - {series: 'ib_port_problem{instance="bad",device="d",port="1",problem="remote_errors"}', values: 1x15}
+      - {series: 'ib_port_transient{instance="bad",device="d",port="1"}', values: 1x15}
+      - {series: 'ib_port_problem{instance="brief",device="d",port="1",problem="remote_errors"}', values: 1 stale}
+      - {series: 'ib_port_problem{instance="other",device="d",port="1",problem="errors"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBRemoteErrors",alertstate="firing"})
         eval_time: 11m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
@@ -282,6 +343,8 @@ tests:
       - {series: 'ib_port_saturated{instance="bad",counter="port_xmit_data"}', values: 1x20}
       - {series: 'ib_port_saturated{instance="bad",counter="port_rcv_data"}', values: 1x20}
       - {series: 'ib_port_saturated{instance="busy",counter="port_xmit_wait"}', values: 1x20}
+      - {series: 'ib_port_saturated{instance="busy",counter="port_xmit_discards"}', values: 1x20}
+      - {series: 'ib_port_saturated{instance="downstream",counter="port_rcv_remote_physical_errors"}', values: 1x20}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBCounterSaturated",alertstate="firing"})
         eval_time: 16m
@@ -304,6 +367,23 @@ tests:
       - {series: 'ib_devices{instance="bad"}', values: 8x30 7x15}
       - {series: 'ib_devices{instance="steady"}', values: 8x45}
       - {series: 'ib_devices{instance="grown"}', values: 7x30 8x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBAdapterLost",alertstate="firing"})
+        eval_time: 40m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBAdapterLost when a device has gone, and not when one is no longer counted or a virtual function goes
+    interval: 1m
+    input_series:
+      - {series: 'ib_devices{instance="bad"}', values: 2x30 1x15}
+      - {series: 'ib_info{instance="bad",device="a",board_id="A"}', values: 1x45}
+      - {series: 'ib_info{instance="bad",device="b",board_id="A"}', values: 1x30 stale}
+      - {series: 'ib_devices{instance="upgraded"}', values: 2x30 1x15}
+      - {series: 'ib_info{instance="upgraded",device="a",board_id="A"}', values: 1x45}
+      - {series: 'ib_info{instance="upgraded",device="management",board_id="A"}', values: 1x45}
+      - {series: 'ib_devices{instance="guest"}', values: 1x45}
+      - {series: 'ib_info{instance="guest",device="a",board_id="A"}', values: 1x45}
+      - {series: 'ib_info{instance="guest",device="vf",board_id="A"}', values: 1x30 stale}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBAdapterLost",alertstate="firing"})
         eval_time: 40m
@@ -347,6 +427,17 @@ tests:
       - {series: 'ibexporter_unrecognised_processes{instance="bad",scheduler="pbs"}', values: 3x20}
       - {series: 'ib_job_unknown_reason{instance="shared",job_id="1",reason="traffic_unattributable"}', values: 1x20}
       - {series: 'ibexporter_source_success{instance="good",source="jobs"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="IBExporterBlind",alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: IBExporterBlind when the pod watch fails
+    interval: 1m
+    input_series:
+      - {series: 'ibexporter_source_success{instance="bad",source="pods"}', values: 0x20}
+      - {series: 'ibexporter_source_stale{instance="bad",source="pods"}', values: 0x20}
+      - {series: 'ibexporter_source_success{instance="brief",source="pods"}', values: 0x5 1x15}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="IBExporterBlind",alertstate="firing"})
         eval_time: 16m

@@ -111,6 +111,8 @@ groups:
     rules:
       - record: port:ib_job_bytes:rate5m
         expr: max by (cluster, instance, job_id, device, port, attribution) (rate(ib_job_rdma_transmitted_bytes_total[5m]))
+      - record: device:ib_job_bytes:median5m
+        expr: quantile by (cluster, job_id, device) (0.5, sum by (cluster, job_id, instance, device) (port:ib_job_bytes:rate5m))
       - record: instance:ib_job_transport:recent
         expr: group by (cluster, instance, job_id, verdict) (last_over_time(ib_job_transport[1m]))
       - record: port:ib_job:recent
@@ -136,13 +138,17 @@ groups:
           description: That node sends {{ $value | humanizePercentage }} of what the job's median node does.
 
       - alert: IBJobOddRail
+        # A port that carries under half of what the job's busiest does is no rail: nodes use storage ports unevenly.
         expr: |
           (
             sum by (cluster, job_id, instance, device) (port:ib_job_bytes:rate5m)
             or 0 * count by (cluster, job_id, instance, device) (port:ib_job:recent)
           )
           / on (cluster, job_id, device) group_left ()
-          (quantile by (cluster, job_id, device) (0.5, sum by (cluster, job_id, instance, device) (port:ib_job_bytes:rate5m)) > 1e7)
+          (
+            device:ib_job_bytes:median5m > 1e7
+            > on (cluster, job_id) group_left () 0.5 * max by (cluster, job_id) (device:ib_job_bytes:median5m)
+          )
           < 0.25
           and on (cluster, job_id, instance) count by (cluster, job_id, instance) (port:ib_job:recent) > 1
           and on (cluster, job_id, instance) instance:ib_job_transport:recent{verdict="rdma"}
@@ -158,10 +164,13 @@ groups:
   - name: ibexporter-link-alerts
     rules:
       # While a node cannot be scraped, what it last said holds for two minutes.
+      # A virtual function only repeats its physical port's state and rate, so it adds no alert for those.
       - record: port:ib_problem:held
         expr: |
           max without (replica, prometheus_replica) (
-            ib_port_problem or last_over_time(port:ib_problem:held[2m])
+            ib_port_problem unless on (cluster, instance, device, port) ib_port_transient
+            or ib_port_problem{problem=~"errors|remote_errors|congestion"}
+            or last_over_time(port:ib_problem:held[2m])
             and on (cluster, instance) last_over_time(ib_devices[2m])
             unless on (cluster, instance) ib_devices
           )
@@ -173,6 +182,7 @@ groups:
           max without (problem, alertname, alertstate, severity, replica, prometheus_replica) (
             port:ib_problem:held{problem=~"down|no_subnet_manager"}
             or ib_state_id < 4 unless on (cluster, instance, device, port) ib_physical_state_id == 3
+            unless on (cluster, instance, device, port) ib_port_transient
             and on (cluster, instance, device, port) (
               max_over_time(ib_state_id[1h]) >= 4
               or last_over_time(ALERTS{alertname="IBLinkDown", alertstate="firing"}[1d])
@@ -201,17 +211,17 @@ groups:
           jobs: *jobs_on_the_link
 
       - alert: IBLinkDegraded
-        # Where most ports of one model run below what they support, the fabric was built that way.
+        # Fewer lanes than it supports count only where most nodes have them all, on the same device of the same model.
         expr: |
           max without (problem) (
             port:ib_problem:held{problem=~"below_capability|below_siblings|bond_degraded"}
-            or port:ib_problem:held{problem="below_supported"} unless on (cluster, instance, device) (
-              last_over_time(ib_info[2m]) and on (cluster, board_id) (
-                count by (cluster, board_id) (
+            or port:ib_problem:held{problem="below_supported"} and on (cluster, instance, device) (
+              last_over_time(ib_info[2m]) and on (cluster, board_id, device) (
+                count by (cluster, board_id, device) (
                   last_over_time(ib_info[2m]) and on (cluster, instance, device) port:ib_problem:held{problem="below_supported"}
-                ) > 0.5 * count by (cluster, board_id) (
+                ) < 0.5 * count by (cluster, board_id, device) (
                   last_over_time(ib_info[2m]) and on (cluster, instance, device) last_over_time(ib_state_id[2m]) >= 4
-                ) > 1
+                )
               )
             )
           )
@@ -220,7 +230,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is slower than it should be."
-          description: The link runs below its own earlier rate, its siblings' or what it supports, or a bond has lost a link.
+          description: The link runs below its own earlier rate, has fewer lanes than its like, or is a bond that has lost a link.
           jobs: *jobs_on_the_link
 
       - alert: IBPcieLimited
@@ -241,6 +251,16 @@ groups:
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} keeps counting errors."
           description: Its error counters have been rising for 10 minutes.
+          jobs: *jobs_on_the_link
+
+      - alert: IBRemoteErrors
+        expr: port:ib_problem:held{problem="remote_errors"}
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} gets packets that an earlier hop spoilt."
+          description: The fault is on a link further away, and not in this node's cable.
           jobs: *jobs_on_the_link
 
       - alert: IBLinkCongested
@@ -272,10 +292,12 @@ groups:
           jobs: *jobs_on_the_link
 
       - alert: IBCounterSaturated
-        # The wait counter fills within hours on a healthy, busy link.
+        # The counters that are left out fill up on a healthy link: that of waits within hours.
         expr: |
           count without (counter) (
-            max without (replica, prometheus_replica) (last_over_time(ib_port_saturated{counter!~"port_xmit_wait|PortVLXmitWait.*"}[2m]))
+            max without (replica, prometheus_replica) (last_over_time(ib_port_saturated{
+              counter!~"port_xmit_wait|PortVLXmitWait.*|.*[dD]iscard.*|VL15_dropped|.*_(constraint|relay|physical)_errors"
+            }[2m]))
           )
         for: 15m
         labels:
@@ -285,11 +307,15 @@ groups:
           description: "{{ $value }} counter(s) are stuck at their ceiling, so new errors or traffic go unseen."
 
       - alert: IBAdapterLost
-        # The second part catches, for an hour, an adapter that did not come back with a reboot.
+        # The second part catches, for an hour, an adapter that did not come back with a reboot. A device that is
+        # still there, but is no longer counted, is not lost.
         expr: |
           max without (replica, prometheus_replica) (
             count without (device) (last_over_time(ib_device_lost[1m]))
             or max_over_time(ib_devices[1h]) - last_over_time(ib_devices[1m]) > 0
+            unless on (cluster, instance)
+            count by (cluster, instance) (group by (cluster, instance, device) (last_over_time(ib_info[2m])))
+            == count by (cluster, instance) (group by (cluster, instance, device) (last_over_time(ib_info[1h])))
           )
         for: 2m
         labels:
@@ -326,7 +352,7 @@ groups:
       - alert: IBExporterBlind
         expr: |
           count without (source, device, job_id, reason, scheduler, replica, prometheus_replica) (
-            (last_over_time(ibexporter_source_success[1m]) == 0 unless last_over_time(ibexporter_source_stale[1m]) == 1)
+            (last_over_time(ibexporter_source_success[2m]) == 0 unless last_over_time(ibexporter_source_stale[2m]) == 1)
             or last_over_time(ib_job_unknown_reason{reason=~"no_permission|inspector_unreachable|processes_hidden|sockets_unreadable"}[1m])
             or last_over_time(ibexporter_unrecognised_processes[1m]) > 0
           )

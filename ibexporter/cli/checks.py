@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import os
+import re
 import resource
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
+
+from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes, profile
 from ibexporter.analysis.job.causes import host, openmpi
@@ -19,6 +22,8 @@ from ibexporter.analysis.link import health
 from ibexporter.kernel import stack_files
 from ibexporter.kernel.files import decode, read_link, read_text
 from ibexporter.kernel.processes import parse_environment
+from ibexporter.model.counters import HARMLESS_WHEN_FULL, Counter
+from ibexporter.model.hardware import Device
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
 from ibexporter.model.workload import Runtime, SettingsFile
@@ -27,13 +32,23 @@ from ibexporter.report.answers import NodeReport
 Status = Literal["ok", "warn", "fail"]
 
 DAT_FILES = ("/etc/dat.conf", "/etc/rdma/dat.conf")
+UNIT_FILES = tuple(f"{top}/systemd/system/ibexporter.service" for top in ("/etc", "/lib", "/usr/lib"))
 # No program is running yet, so the settings are judged as if it might use anything.
 ANY_STACK = (profile.OPEN_MPI, profile.INTEL_MPI, profile.MVAPICH, profile.NCCL)
 ANY_LIBRARY = tuple(
     f"/{name}.so"
     for name in ["libucp", "libfabric", "libpsm2", "libdat2", "libnccl-net", "mca_btl_openib", "libcuda"]
 )
-FAILING_PROBLEMS = ("down", "no_subnet_manager")
+# The others are warnings. A busy fabric is congested at times, and a split cable has fewer lanes.
+PROBLEM_STATUS: dict[str, Status] = {
+    "down": "fail",
+    "no_subnet_manager": "fail",
+    "congestion": "ok",
+    "below_supported": "ok",
+}
+
+# A job can be `unknown` for these on a healthy node, and nothing can be granted that would help.
+ORDINARY_REASONS = ("traffic_unattributable", "no_rank")
 
 LANE_OBSTACLES = {
     "no_umad_module": "Load the module: modprobe ib_umad.",
@@ -79,42 +94,66 @@ def ports(snapshot: Snapshot, watched: Sequence[PortState]) -> Iterator[Check]:
         problems = dict.fromkeys(port.problems + history.get(port.id, ()))
         for problem in problems:
             yield Check(
-                "fail" if problem in FAILING_PROBLEMS else "warn",
-                "ports",
-                f"{port.id}: {health.PROBLEMS[problem]}",
+                PROBLEM_STATUS.get(problem, "warn"), "ports", f"{port.id}: {health.PROBLEMS[problem]}"
             )
         if port.link.active:
             speed = f" at {port.link.rate / 125e6:g} Gb/s" if port.link.rate else ""
             manager = f", subnet manager at LID {port.info.manager_lid}" if port.info.manager_lid else ""
             yield Check("ok", "ports", f"{port.id} is active{speed} ({port.info.link_layer}){manager}.")
-            yield from _roce_address(port)
+            yield from _roce_address(port, snapshot.ports)
         elif not problems:
             yield Check("ok", "ports", f"{port.id} is not in use.")
-        errors = [
-            f"{c.name} {value:.0f}"
-            for c, value in counters.get(port.id, {}).items()
-            if value and c.quantity.is_error
-        ]
-        if errors:
-            yield Check(
-                "warn",
-                "errors",
-                f"{port.id} has counted {', '.join(errors)}.",
-                "If they keep rising, reseat the cable.",
-            )
-        if port.saturated:
-            message = f"{port.id}: {', '.join(port.saturated)} can count no higher."
-            yield Check("warn", "errors", message, "Clear them with perfquery -R.")
+        yield from _error_counts(port, counters.get(port.id, {}), "errors" in problems)
 
 
-def _roce_address(port: PortState) -> Iterator[Check]:
-    if port.info.link_layer == "Ethernet" and not port.device.is_iwarp and not port.info.has_ip_gid:
+def _error_counts(port: PortState, values: Mapping[Counter, float], are_rising: bool) -> Iterator[Check]:
+    """Every link gathers a few errors over the months, so only those that the daemon sees rising matter."""
+    errors = ", ".join(
+        f"{c.name} {value:.0f}" for c, value in values.items() if value and c.quantity.is_error
+    )
+    if errors and are_rising:
+        yield Check("warn", "errors", f"{port.id} has counted {errors}.", health.FIXES["errors"])
+    elif errors:
+        yield Check("ok", "errors", f"{port.id} has counted {errors} since its counters were cleared.")
+    if stuck := [name for name in port.saturated if not re.fullmatch(HARMLESS_WHEN_FULL, name)]:
+        message = f"{port.id}: {', '.join(stuck)} can count no higher."
+        # Without a device and a port, perfquery would clear the first port's. It cannot reach a RoCE port.
+        fix = f"perfquery -R -C {port.id.device} -P {port.id.number} clears all of that port's counters."
+        yield Check("warn", "errors", message, fix if port.info.is_infiniband else "")
+
+
+def _lacks_address(port: PortState) -> bool:
+    return port.info.link_layer == "Ethernet" and not port.device.is_iwarp and not port.info.has_ip_gid
+
+
+def _roce_address(port: PortState, ports: Sequence[PortState]) -> Iterator[Check]:
+    """Many Ethernet ports are not meant for RoCE: a bond's members, or those whose virtual functions go to pods."""
+    device = port.device
+    if not _lacks_address(port) or device.has_failover:
+        return
+    addresses = {other.device.pci_address for other in ports}
+    parents = {other.device.physical_function for other in ports} & addresses - {""}
+    if device.pci_address in parents or device.physical_function in parents:
+        return
+    active = [other for other in ports if other.link.active]
+    alike = [
+        other
+        for other in active
+        if (other.device.board_id, other.info.link_layer, other.link.rate)
+        == (device.board_id, port.info.link_layer, port.link.rate)
+    ]
+    is_odd_one = sum(map(_lacks_address, alike)) < len(alike) / 2
+    if is_odd_one or all(map(_lacks_address, active)):
         fix = "Give its interface an IP address; in a pod, attach the secondary network."
         yield Check("warn", "gids", f"{port.id} has no RoCE GID with an IP address.", fix)
 
 
+def _adapters(snapshot: Snapshot) -> list[Device]:
+    return [device for device in snapshot.devices if not device.is_management and not device.has_failover]
+
+
 def device_files(snapshot: Snapshot) -> Iterator[Check]:
-    for device in snapshot.devices:
+    for device in _adapters(snapshot):
         paths = [f"/dev/infiniband/{name}" for name in device.files if name.startswith("uverbs")]
         if not paths:
             yield Check("fail", "devices", f"{device.name} has no verbs device.", host.no_device_files.fix)
@@ -147,7 +186,7 @@ def providers(snapshot: Snapshot) -> Iterator[Check]:
     count = ctypes.c_int()
     listed = verbs.ibv_get_device_list(ctypes.byref(count))
     usable = {decode(verbs.ibv_get_device_name(ctypes.c_void_p(listed[n]))) for n in range(count.value)}
-    if missing := [device.name for device in snapshot.devices if device.name not in usable]:
+    if missing := [device.name for device in _adapters(snapshot) if device.name not in usable]:
         yield Check(
             "fail", "providers", f"libibverbs cannot use {', '.join(missing)}.", host.no_verbs_provider.fix
         )
@@ -179,7 +218,7 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
         yield _from_finding("warn" if is_advice else "fail", "settings", finding)
     if not findings:
         yield Check("ok", "settings", "Nothing in this environment, or in the stacks' files, forces TCP.")
-    yield from _speed(case)
+    yield from _speed(case, snapshot.devices)
 
 
 def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[SettingsFile, ...]:
@@ -197,17 +236,31 @@ def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[Settin
     return tuple(filter(None, (stack_files.read(file, stack_files.as_caller()) for file in own)))
 
 
-def _speed(case: Case) -> Iterator[Check]:
+def _speed(case: Case, devices: Sequence[Device]) -> Iterator[Check]:
     for finding in settings.from_settings(case):
         yield _from_finding("warn", "speed", finding)
     variable, left = settings.restriction(case)
-    if len(left) == 1 and len(others := settings.like_ports(left[0], case.active)) > 1:
+    if len(left) != 1:
+        return
+    # Ports of another model are likely to be for storage, and virtual functions share their port's bandwidth.
+    others = [
+        port
+        for port in settings.like_ports(left[0], case.active)
+        if port.device.board_id == left[0].device.board_id and not port.device.is_transient
+    ]
+    if len(others) > 1:
         message = f"{case.show(variable)} leaves {len(others)} like ports idle."
-        yield Check("warn", "speed", message, IDLE_RAILS.fix, tuple(clear(variable)(case)))
+        # With no setting the stack may take any port, also one for storage or for the NVSwitches.
+        are_all_rails = len(others) + 1 == len(case.active) and not any(d.is_management for d in devices)
+        commands = clear(variable)(case) if are_all_rails else ()
+        yield Check("warn", "speed", message, IDLE_RAILS.fix, tuple(commands))
 
 
 def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check]:
     """DAPL takes the first entry that opens, or the one that I_MPI_DAPL_PROVIDER names."""
+    fabrics = variables.get("I_MPI_FABRICS", "") + variables.get("I_MPI_FABRICS_LIST", "")
+    if not (variables.get("DAT_OVERRIDE") or variables.get("I_MPI_DAPL_PROVIDER") or "dapl" in fabrics):
+        return  # the packaged file lists every adapter there is, and harms nobody who does not use DAPL
     path = variables.get("DAT_OVERRIDE") or next(filter(os.path.exists, DAT_FILES), "")
     active = [port for port in snapshot.ports if port.link.active]
     usable = {tuple(port.id) for port in active} | {
@@ -234,18 +287,22 @@ def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check
 def exporter(report: NodeReport | None) -> Iterator[Check]:
     """What the daemon cannot see. None of it keeps a job off RDMA."""
     if not report:
-        yield Check(
-            "warn", "exporter", "No daemon is running here.", "To start it:", ("systemctl start ibexporter",)
-        )
+        check = Check("warn", "exporter", "No daemon is running here.")
+        if any(map(os.path.exists, UNIT_FILES)):
+            check = replace(check, fix="To start it:", commands=("systemctl start ibexporter",))
+        yield check
         return
     blind = [
         *(Check("warn", "exporter", f"It cannot read {s.device or s.name}: {s.error}.") for s in report.sources
           if not s.success and s.error not in UNKNOWN_REASONS),
         *(Check("warn", "exporter", f"It cannot judge a job: {reason}.", UNKNOWN_REASONS[reason])
-          for reason in report.unknown_reasons),
+          for reason in report.unknown_reasons if reason not in ORDINARY_REASONS),
         *(Check("warn", "exporter", f"It recognises no {name} job, though some run.", "Set jobs.cgroup_patterns.")
           for name in report.unrecognised),
-        *(Check("warn", "exporter", f"It has no lanes for {port.id}.", LANE_OBSTACLES[port.lanes_status])
-          for port in report.ports if port.lanes_status in LANE_OBSTACLES),
     ]  # fmt: skip
     yield from blind or [Check("ok", "exporter", "The daemon is running, and can read all it needs.")]
+    for port in report.ports:
+        if fix := LANE_OBSTACLES.get(port.lanes_status):
+            # Lanes are optional, so only a helper that was set up and has failed is a fault.
+            status: Status = "warn" if port.lanes_status == "helper_unreachable" else "ok"
+            yield Check(status, "exporter", f"It has no lanes for {port.id}.", fix)

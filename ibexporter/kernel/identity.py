@@ -15,6 +15,7 @@ from ibexporter.kernel.files import (
     read_number,
     read_text,
 )
+from ibexporter.kernel.netdevs import has_failover
 from ibexporter.kernel.network import IPOIB_TYPE
 from ibexporter.model.hardware import (
     GID_SLOTS,
@@ -49,7 +50,8 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
     path = f"{sysfs}/class/infiniband/{name}"
     parent = os.path.basename(read_link(f"{path}/device"))
     numa_node = read_number(f"{path}/device/numa_node")
-    is_virtual = os.path.lexists(f"{path}/device/physfn")
+    physical_function = _physical_function(path, parent)
+    is_virtual = bool(physical_function) or os.path.lexists(f"{path}/device/physfn")
     return Device(
         name=as_text(name),
         driver=driver.name,
@@ -63,6 +65,8 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
         pcie=None if is_virtual else _pcie(path, "current"),
         best_pcie=None if is_virtual else _pcie(path, "max"),
         is_virtual_function=is_virtual,
+        physical_function=physical_function,
+        has_failover=has_failover(f"{path}/device"),
         is_iwarp=read_number(f"{path}/node_type") == IWARP_NODE,
         files=_verbs_files(sysfs, name) + _psm_files(sysfs, name, driver),
         allows_hiding=driver.allows_hiding,
@@ -70,6 +74,12 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
         gpu_direct=_gpu_direct(sysfs),
         is_live=is_live,
     )
+
+
+def _physical_function(path: str, function: str) -> str:
+    if function.startswith("mlx5_core.sf."):  # a subfunction's directory lies in its parent's
+        return os.path.basename(os.path.realpath(f"{path}/device/.."))
+    return os.path.basename(read_link(f"{path}/device/physfn"))
 
 
 def _gpu_direct(sysfs: str) -> GpuDirect | None:

@@ -5,12 +5,14 @@ import re
 
 from msgspec.structs import replace
 
-from ibexporter.kernel.files import list_directory, read_number, read_text
+from ibexporter.kernel.files import list_directory, read_link, read_number, read_text
 from ibexporter.model.hardware import Link
 
 MEGABIT = 125_000
 # What drivers that do not know their rate have said.
 GUESSED_RATE = 100_000 * MEGABIT
+# The synthetic interfaces of Hyper-V and KVM guests, which enslave a virtual function while they have one.
+FAILOVER_DRIVERS = ("hv_netvsc", "virtio_net")
 
 
 def physical(sysfs: str, netdev: str) -> list[str]:
@@ -21,6 +23,13 @@ def physical(sysfs: str, netdev: str) -> list[str]:
 def is_uplink(sysfs: str, netdev: str) -> bool:
     """As opposed to a virtual function's representor, such as pf0vf1."""
     return bool(re.fullmatch(r"p\d+", read_text(f"{sysfs}/class/net/{netdev}/phys_port_name")))
+
+
+def has_failover(function_path: str) -> bool:
+    return any(
+        os.path.basename(read_link(f"{function_path}/net/{name}/master/device/driver")) in FAILOVER_DRIVERS
+        for name in list_directory(f"{function_path}/net")
+    )
 
 
 def correct_link(sysfs: str, link: Link, netdev: str, guesses_rate: bool) -> Link:

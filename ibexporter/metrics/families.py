@@ -40,12 +40,13 @@ def _of_quantity(quantity: Quantity) -> Family:
 
 
 # fmt: off
-DEVICES = _family("ib_devices", "", "RDMA devices on the node, without their virtual functions. 0 if it has none.")
+DEVICES = _family("ib_devices", "", "RDMA devices on the node, but for transient and management ones. Can be 0.")
 DEVICE_LOST = _family("ib_device_lost", "device", "1 for an adapter that was here and has gone.")
 INFO = _family("ib_info", "device board_id firmware_version hca_type", "A device's identity.")
 PORT_INFO = _family("ib_port_info", "device port driver link_layer netdev pci_address numa_node guid lid",
                     "A port's identity, to join on.")
 STATE = _family("ib_state_id", "device port", "1 down, 2 init, 3 armed, 4 active, 5 active defer.")
+TRANSIENT = _family("ib_port_transient", "device port", "1 for a virtual port that goes down or away in ordinary use.")
 PHYSICAL_STATE = _family("ib_physical_state_id", "device port",
                          "1 sleep, 2 polling, 3 disabled, 4 training, 5 link up, 6 error recovery, 7 test.")
 RATE = _family("ib_rate_bytes_per_second", "device port", "The link's rate in each direction.")

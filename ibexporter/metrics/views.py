@@ -42,7 +42,7 @@ def inventory(
     rows = _table()
     rows[f.BUILD].append(((__version__, platform.python_version()), 1))
     rows[f.SIMULATED].append(((), int(simulated)))
-    rows[f.DEVICES].append(((), sum(not device.is_virtual_function for device in devices)))
+    rows[f.DEVICES].append(((), sum(device.is_fixed_adapter for device in devices)))
     rows[f.DEVICE_LOST] += [((name,), 1) for name in lost]
     for device in devices:
         rows[f.INFO].append(((device.name, device.board_id, device.firmware_version, device.hca_type), 1))
@@ -63,6 +63,8 @@ def inventory(
         ):
             if value is not None:
                 rows[family].append((port.id, value))
+        if device.is_transient:
+            rows[f.TRANSIENT].append((port.id, 1))
         rows[f.PROBLEM] += [((*port.id, problem), 1) for problem in port.problems]
         rows[f.SATURATED] += [((*port.id, name), 1) for name in port.saturated]
         features = {

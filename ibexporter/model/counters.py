@@ -173,6 +173,11 @@ DISCARDS = tuple(
 )
 LINK_DROPS = Quantity("ib_ethernet_link_down_total", "Times the Ethernet link went down.")
 
+# These fill up on a healthy link, and hide none of its faults when they do. IBCounterSaturated has the same list.
+HARMLESS_WHEN_FULL = (
+    "port_xmit_wait|PortVLXmitWait.*|.*[dD]iscard.*|VL15_dropped|.*_(constraint|relay|physical)_errors"
+)
+
 REMOTE_ERRORS = STANDARD["port_rcv_remote_physical_errors"]
 TRANSMIT_WAIT = STANDARD["port_xmit_wait"]
 WIDE_TRANSMIT_WAIT = Counter(TRANSMIT_WAIT.quantity, "PortXmitWait")

@@ -79,6 +79,11 @@ class Device(Record, frozen=True):
         """Whether it leads to the node's own NVSwitches, and not to the fabric."""
         return self.board_id in NVSWITCH_BOARDS
 
+    @property
+    def is_fixed_adapter(self) -> bool:
+        """Whether the node has lost something if it goes."""
+        return not self.is_transient and not self.is_management
+
 
 class PortInfo(Record, frozen=True):
     link_layer: str = ""

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec.structs import replace
+
 from ibexporter.kernel import counter_files, identity, procfs, switchdev
 from ibexporter.kernel.drivers import UNKNOWN
 from ibexporter.kernel.files import list_directory, list_numbers
@@ -131,7 +133,13 @@ class DeviceSampler:
     def _describe(self, now: float) -> None:
         self._settled_at = now + SETTLING_SECONDS if self._layout is None else math.inf
         self._driver = identity.identify_driver(self._path)
-        self._device = identity.describe_device(self._sysfs.path, self._name, self._driver, self._sysfs.live)
+        device = identity.describe_device(self._sysfs.path, self._name, self._driver, self._sysfs.live)
+        # A function that is being removed loses its links in sysfs first, and must not then look physical.
+        self._device = replace(
+            device,
+            is_virtual_function=device.is_virtual_function or self._device.is_virtual_function,
+            has_failover=device.has_failover or self._device.has_failover,
+        )
         if self._sysfs.live and not self._netlink and "netlink" in self._options.collectors:
             try:
                 self._netlink = RdmaNetlink(self._device.name)
@@ -139,7 +147,8 @@ class DeviceSampler:
             except OSError:
                 self._netlink = None
         is_view = (self._netlink and self._netlink.has_parent) or identity.is_plane_view(self._path)
-        listed = [] if is_view else list_numbers(f"{self._path}/ports")
+        # Reading a management port's counters can fail, and each failure writes to the kernel log.
+        listed = [] if is_view or device.is_management else list_numbers(f"{self._path}/ports")
         is_switchdev = switchdev.is_on(self._path, self._driver, listed)
         numbers = self._find_uplinks(listed) if is_switchdev else dict.fromkeys(listed, "")
         directories = [

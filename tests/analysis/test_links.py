@@ -149,11 +149,11 @@ def test_slower_than_before(tree, node):
     assert problems(node) == {"below_capability"}
 
 
-def test_slower_than_siblings_of_the_same_model_and_link_layer_only(tree, node):
+def test_narrower_than_siblings_of_the_same_model_and_link_layer_only(tree, node):
     tree.device("mlx5_0")
-    tree.device("mlx5_1", rate="200 Gb/sec (4X HDR)")
-    tree.device("mlx5_2", rate="100 Gb/sec (4X EDR)", link_layer="Ethernet")
-    write(tree.device("mlx5_3", rate="100 Gb/sec (4X EDR)").device_path, {"board_id": "OTHER"})
+    tree.device("mlx5_1", rate="200 Gb/sec (2X NDR)")
+    tree.device("mlx5_2", rate="200 Gb/sec (2X NDR)", link_layer="Ethernet")
+    write(tree.device("mlx5_3", rate="200 Gb/sec (2X NDR)").device_path, {"board_id": "OTHER"})
     assert [(s.labels["device"], s.labels["problem"]) for s in node.tick().find("ib_port_problem")] == [
         ("mlx5_1", "below_siblings")
     ]

@@ -2,9 +2,14 @@
 
 import json
 import os
+from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from ibexporter.cli import checks
+from ibexporter.model.counters import HARMLESS_WHEN_FULL
 from tests.support import daemon
 from tests.support.tree import write
 
@@ -53,16 +58,114 @@ def test_no_subnet_manager(tree):
     assert "no subnet manager" in complaints(tree)["fail", "ports"]
 
 
-def test_errors_rates_and_gids(tree):
-    tree.device(rate="25 Gb/sec (1X EDR)").counters(symbol_error=12)
-    roce = tree.device(
-        "mlx5_1", link_layer="Ethernet", **{"gid_attrs/ndevs/0": "eth0", "gids/0": "fe80:0000"}
+def warnings(node):
+    """Of the checks on ports, with this node as the daemon too."""
+    snapshot = node.sample(61)
+    return [(c.topic, c.message) for c in checks.ports(snapshot, snapshot.ports) if c.status != "ok"]
+
+
+def roce(tree, name, has_address):
+    address = "0000:0000:0000:0000:0000:ffff:c000:0201" if has_address else "fe80:0000"
+    return tree.device(
+        name, link_layer="Ethernet", netdev=name, **{"gid_attrs/ndevs/0": name, "gids/0": address}
     )
-    found = complaints(tree)
-    assert set(found) == {("warn", "ports"), ("warn", "errors"), ("warn", "gids")}
-    assert "symbol_error 12" in found["warn", "errors"]
-    roce.set(**{"gid_attrs/ndevs/2": "eth0", "gids/2": "0000:0000:0000:0000:0000:ffff:c000:0201"})
-    assert ("warn", "gids") not in complaints(tree)
+
+
+def test_ports_that_are_odd_but_healthy(tree, node):
+    tree.device("rail").counters(symbol_error=3, port_xmit_wait=2**32 - 1, port_xmit_discards=65535)
+    tree.device("storage", rate="200 Gb/sec (4X HDR)")
+    tree.device("spare", state="1: DOWN")
+    tree.device("efa", "efa", standard=(), link_layer="Unspecified", sm_lid="0x0")
+    write(tree.device("bridge", state="2: INIT").device_path, {"board_id": "MT_0000001121"})
+    tree.device("released", state="1: DOWN").make_virtual(roce(tree, "pf", False)).move(4000)
+    roce(tree, "guest", False).enslave()
+    roce(tree, "bond_member", False)
+    assert warnings(node) == []
+
+
+def test_errors_that_rise_or_can_rise_no_more(tree, node):
+    port = tree.device()
+    node.sample()
+    port.counters(symbol_error=12, link_error_recovery=255)
+    assert [message for topic, message in warnings(node) if topic == "errors"] == [
+        "mlx5_0/1 has counted link_error_recovery 255, symbol_error 12.",
+        "mlx5_0/1: link_error_recovery can count no higher.",
+    ]
+
+
+def test_the_alert_ignores_the_same_full_counters():
+    assert f'counter!~"{HARMLESS_WHEN_FULL}"' in (files("ibexporter.demo") / "alerts.yml").read_text()
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_a_rail_without_an_address(tree, node, others):
+    roce(tree, "bare", False)
+    for number in range(others):
+        roce(tree, f"rail{number}", True)
+    assert warnings(node) == [("gids", "bare/1 has no RoCE GID with an IP address.")]
+
+
+def test_a_host_whose_addresses_are_in_its_pods(tree, node):
+    roce(tree, "vf", False).make_virtual(roce(tree, "pf", False))
+    assert warnings(node) == []
+
+
+def test_a_link_on_one_lane(tree, node):
+    tree.device(rate="25 Gb/sec (1X EDR)")
+    assert [topic for topic, _ in warnings(node)] == ["ports"]
+
+
+def test_dat_conf_matters_only_to_dapl(tree, node, monkeypatch):
+    write(tree.root, {"dat.conf": DAT})
+    monkeypatch.setattr(checks, "DAT_FILES", [str(tree.root / "dat.conf")])
+    assert list(checks.dat_conf(node.sample(), {})) == []
+    assert [c.status for c in checks.dat_conf(node.snapshot, {"I_MPI_FABRICS": "shm:dapl"})] == ["fail"]
+
+
+@pytest.mark.parametrize(("lanes", "status"), [("no_umad_module", "ok"), ("helper_unreachable", "warn")])
+def test_lanes_are_optional(tree, node, lanes, status):
+    tree.device()
+    port = replace(node.sample().ports[0], lanes_status=lanes)
+    report = SimpleNamespace(sources=(), unknown_reasons=(), unrecognised=(), ports=[port])
+    assert [check.status for check in checks.exporter(report)] == ["ok", status]
+
+
+@pytest.mark.parametrize(
+    ("board", "commands"), [("BOARD", ("unset UCX_NET_DEVICES",)), ("STORAGE", ()), ("MT_0000001121", ())]
+)
+def test_a_selection_is_dropped_only_where_every_port_is_a_rail(tree, node, board, commands):
+    for number in range(3):
+        tree.device(f"mlx5_{number}")
+    write(tree.device("mlx5_3").device_path, {"board_id": board})
+    found = checks.environment(node.sample(), {b"UCX_NET_DEVICES": b"mlx5_0:1"})
+    assert [check.commands for check in found if check.topic == "speed"] == [commands]
+
+
+def test_the_unit_is_named_only_where_it_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "UNIT_FILES", [tmp_path / "ibexporter.service"])
+    assert [check.commands for check in checks.exporter(None)] == [()]
+    (tmp_path / "ibexporter.service").touch()
+    assert [check.commands for check in checks.exporter(None)] == [("systemctl start ibexporter",)]
+
+
+@pytest.mark.parametrize(("link_layer", "is_offered"), [("InfiniBand", True), ("Ethernet", False)])
+def test_perfquery_is_offered_for_the_one_infiniband_port(tree, node, link_layer, is_offered):
+    tree.device("mlx5_3", link_layer=link_layer).counters(link_error_recovery=255)
+    (fix,) = [check.fix for check in checks.ports(node.sample(), ()) if "no higher" in check.message]
+    assert fix.startswith("perfquery -R -C mlx5_3 -P 1") if is_offered else not fix
+
+
+@pytest.mark.parametrize(("reason", "status"), [("traffic_unattributable", "ok"), ("no_permission", "warn")])
+def test_a_job_that_cannot_be_judged(reason, status):
+    report = SimpleNamespace(sources=(), unknown_reasons=(reason,), unrecognised=(), ports=())
+    assert [check.status for check in checks.exporter(report)] == [status]
+
+
+def test_storage_ports_are_not_idle_rails(tree):
+    tree.device("mlx5_0")
+    for name in ("mlx5_1", "mlx5_2"):
+        write(tree.device(name).device_path, {"board_id": "STORAGE"})
+    assert not complaints(tree, UCX_NET_DEVICES="mlx5_0:1")
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,8 @@ def test_supported_rates(info, gigabits):
 @pytest.mark.parametrize(
     ("rates", "expected"),
     [
-        (["200 Gb/sec (4X HDR)"], {"below_supported"}),
+        (["200 Gb/sec (2X NDR)"], {"below_supported"}),
+        (["200 Gb/sec (4X HDR)"], set()),
         (["100 Gb/sec (1X NDR)"], {"below_capability"}),
         (["400 Gb/sec (4X NDR)"], set()),
         (["200 Gb/sec (2X NDR)"] * 2, set()),

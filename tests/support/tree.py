@@ -44,6 +44,19 @@ class Port:
     def hardware(self, **files):
         write(self.path / "hw_counters", files)
 
+    def make_virtual(self, parent):
+        (self.device_path / "device/physfn").symlink_to((parent.device_path / "device").resolve())
+        return self
+
+    def enslave(self, driver="hv_netvsc"):
+        """Puts its interface behind a guest's synthetic one."""
+        master = self.device_path / "device/synthetic"
+        (master / "device").mkdir(parents=True)
+        (master / "device/driver").symlink_to(f"../../bus/drivers/{driver}")
+        (interface,) = (self.device_path / "device/net").iterdir()
+        (interface / "master").symlink_to(master)
+        return self
+
     def move(self, sent, received=None):
         self.sent += sent
         self.received += sent if received is None else received

@@ -1,7 +1,7 @@
 """What is wrong with a link."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter
@@ -12,9 +12,9 @@ PROBLEMS = {
     "no_subnet_manager": "The link is up, but no subnet manager has configured it.",
     "flapping": "The link went down three times in 15 minutes.",
     "below_capability": "The link is slower than it has been, or runs on one lane.",
-    "below_supported": "The link is slower than the port can run. The cable or the switch may allow no more.",
+    "below_supported": "The link has fewer lanes than the port can run. A split cable allows no more.",
     "bond_degraded": "One of the bond's links is down.",
-    "below_siblings": "The link is slower than another of the same model and link layer on this node.",
+    "below_siblings": "The link has fewer lanes than the others of the same model and fabric on this node.",
     "pcie_limited": "The adapter's PCIe link cannot carry the port's rate.",
     "errors": "Error counters rose twice, or by ten, in five minutes.",
     "remote_errors": "Packets keep arriving that an earlier hop has marked as bad. That is no fault of this cable.",
@@ -36,6 +36,7 @@ FIXES = {
 }
 # These lie elsewhere, or can be how the fabric is built or used, so they do not make a link sick.
 NOTICES = ("congestion", "below_supported", "remote_errors")
+OUTAGES = ("down", "no_subnet_manager", "flapping")
 
 FLAP_SECONDS, FLAPS = 900, 3
 ERROR_SECONDS, ERROR_BURST = 300, 10
@@ -54,19 +55,20 @@ class Siblings:
     """What a port is compared with on its node."""
 
     def __init__(self, ports: Iterable[tuple[Device, PortReading]]) -> None:
-        self._rates: dict[object, list[int]] = {}
+        self._ports: dict[object, list[PortReading]] = {}
         self._slots: dict[str, dict[str, float]] = {}
         for device, port in ports:
             if port.link.active and port.link.rate and (model := _model(device, port)):
-                self._rates.setdefault(model, []).append(port.link.rate)
+                self._ports.setdefault(model, []).append(port)
             if device.card_guid and device.pcie:
                 # Functions at one address share a link.
                 self._slots.setdefault(device.card_guid, {})[device.pci_address[:-1]] = (
                     device.pcie.bytes_per_second
                 )
 
-    def rates(self, device: Device, port: PortReading) -> list[int]:
-        return self._rates.get(_model(device, port), [])
+    def like(self, device: Device, port: PortReading) -> list[PortReading]:
+        """The other active ports of its model and link layer."""
+        return [other for other in self._ports.get(_model(device, port), []) if other.id != port.id]
 
     def is_pcie_limited(self, device: Device, needed: float) -> bool:
         """A card can have several PCIe links, some of them another host's. One at its best is as it was built."""
@@ -77,7 +79,7 @@ class Siblings:
 
 
 def _model(device: Device, port: PortReading) -> object:
-    if device.is_virtual_function or not (device.board_id or device.hca_type):
+    if device.is_transient or not (device.board_id or device.hca_type):
         return None
     return device.board_id, device.hca_type, port.info.link_layer, port.link.members
 
@@ -151,14 +153,29 @@ class Health:
             return {"bond_degraded": True}
         could_be_wider = port.tables.supported_width != 1 and link.generation != "XDR" and not device.is_iwarp
         has_shrunk = rate < self._best_rate or (info.is_infiniband and link.width == 1 and could_be_wider)
-        others = siblings.rates(device, port)
+        others = siblings.like(device, port)
+        is_narrow = 0 < (link.width or 0) < port.tables.supported_width and rate < port.tables.supported_rate
         return {
             "below_capability": has_shrunk,
-            "below_siblings": rate < max(others, default=0),
-            # Like ports that all run at one rate were cabled for it.
-            "below_supported": rate < port.tables.supported_rate and not has_shrunk and len(others) < 2,
+            "below_siblings": _has_lost_lanes(port, others),
+            # Where there are like ports, they show better what the node was cabled for.
+            "below_supported": is_narrow and not has_shrunk and not others,
             "pcie_limited": siblings.is_pcie_limited(device, (capacity(link, info) or 0) / link.members),
         }
+
+
+def _has_lost_lanes(port: PortReading, others: Sequence[PortReading]) -> bool:
+    """Slower lanes are what an older switch or cable gives, and two narrow ports were cabled so."""
+    link = port.link
+    peers = [other for other in others if other.link.generation == link.generation]
+    is_narrowest = all(
+        (link.width or 0) < (peer.link.width or 0) and (link.rate or 0) < (peer.link.rate or 0)
+        for peer in peers
+    )
+    # Where the others share one subnet manager and this port has another, it leads to another fabric.
+    managers = {peer.info.manager_lid for peer in peers}
+    is_elsewhere = len(managers) == 1 and port.info.manager_lid not in managers
+    return bool(peers) and is_narrowest and not is_elsewhere
 
 
 def _note_errors(events: deque[float], now: float, count: float) -> None:

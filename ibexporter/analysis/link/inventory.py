@@ -1,9 +1,11 @@
 """The devices that the node has, and those it has lost."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from ibexporter.analysis.link.deltas import SlowCounters
-from ibexporter.analysis.link.health import Siblings
+from ibexporter.analysis.link.health import OUTAGES, Siblings
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.model.hardware import Device, DeviceReading, PortId
@@ -16,12 +18,18 @@ MOST_LOST_DEVICES = 64
 class DeviceTable:
     def __init__(self) -> None:
         self.ports: dict[PortId, PortHistory] = {}
-        self.has_had_adapter = False
+        self._has_read_adapter = False
+        self._present: Collection[str] = ()
         self._readings: dict[str, DeviceReading] = {}
         self._counters: dict[str, SlowCounters] = {}
         self._lost: dict[str, Device] = {}
         self._states: tuple[PortState, ...] = ()
         self._basis: object = None
+
+    @property
+    def has_had_adapter(self) -> bool:
+        """A device that has never answered is taken for one."""
+        return self._has_read_adapter or any(name not in self._readings for name in self._present)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -36,22 +44,22 @@ class DeviceTable:
         return tuple(self._lost)
 
     def keep(self, present: Collection[str], excluded: Collection[str]) -> None:
-        self.has_had_adapter |= bool(present)
+        self._present = present
         for name in [name for name in self._readings if name not in present]:
             device = self._readings.pop(name).device
             self._counters.pop(name, None)
             self.ports = {port_id: port for port_id, port in self.ports.items() if port_id.device != name}
-            # Virtual functions move into containers all the time.
-            if (
-                not device.is_virtual_function
-                and name not in excluded
-                and len(self._lost) < MOST_LOST_DEVICES
-            ):
+            if device.is_fixed_adapter and name not in excluded and len(self._lost) < MOST_LOST_DEVICES:
                 self._lost[name] = device
 
     def update(self, reading: DeviceReading) -> Iterator[tuple[PortHistory, Interval, Sweep | None]]:
         """Each of the device's ports, and what has happened on it since its last reading."""
         device = reading.device
+        if device.is_management:
+            # Every judgement starts from this table's ports and usages, so the device keeps only its identity.
+            self._readings[device.name] = DeviceReading(reading.time, device, ())
+            return
+        self._has_read_adapter = True
         earlier = self._readings.get(device.name)
         self._readings[device.name] = reading
         if not earlier or len(earlier.ports) != len(reading.ports) or earlier.device != device:
@@ -75,7 +83,8 @@ class DeviceTable:
         ports = self.ports.values()
         if (basis := [port.basis(now) for port in ports]) != self._basis:
             siblings = Siblings((port.device, port.reading) for port in ports)
-            self._basis, self._states = basis, tuple(port.state(now, siblings) for port in ports)
+            states = [port.state(now, siblings) for port in ports]
+            self._basis, self._states = basis, tuple(_without_routine_outages(s, states) for s in states)
         return self._states
 
     def netdevs(self) -> dict[str, float]:
@@ -87,6 +96,19 @@ class DeviceTable:
         of_devices = (CounterValues(PortId(name, ""), slow.values) for name, slow in self._counters.items())
         everything = (*(port.counters for port in self.ports.values()), *of_devices)
         return tuple(values for values in everything if values.id.device not in stale)
+
+
+def _without_routine_outages(port: PortState, ports: Sequence[PortState]) -> PortState:
+    """A transient port goes down whenever it is given back. That counts only if its physical port is out too."""
+    if not port.device.is_transient or not port.problems:
+        return port
+    parent = port.device.physical_function
+    real = {
+        name for other in ports if parent and other.device.pci_address == parent for name in other.problems
+    }
+    return replace(
+        port, problems=tuple(name for name in port.problems if name in real or name not in OUTAGES)
+    )
 
 
 def _is_same(lost: Device, found: Device) -> bool:
