@@ -1,7 +1,7 @@
 """Reads through the helpers or, where there are none, with the caller's own rights."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -9,9 +9,10 @@ import msgspec
 from ibexporter.inspector.datagrams import PortReader
 from ibexporter.inspector.protocol import PortReply, PortRequest, Reply, Request
 from ibexporter.kernel import network, pod_logs
+from ibexporter.kernel.activity import read_activities
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Known, Process
+from ibexporter.model.workload import Activity, Known, Process
 
 AnyReply = TypeVar("AnyReply")
 
@@ -29,6 +30,11 @@ class Inspector:
         if not self._path:
             return ProcessReader(self._procfs).read_all(wanted)
         return self._ask(Request(dict(wanted)))[0].processes if wanted else []
+
+    def activities(self, pids: Sequence[int]) -> list[Activity]:
+        if not self._path:
+            return read_activities(self._procfs, pids)
+        return self._ask(Request(activities_of=tuple(pids)))[0].activities
 
     def pod_name(self, directory: str, uid: str) -> tuple[str, str]:
         if not self._path:

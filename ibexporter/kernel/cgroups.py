@@ -76,6 +76,19 @@ def _read_pids(cgroup: str) -> list[int]:
     return [int(line) for line in lines if line.isdecimal() and len(line) < 10 and line != "0"]
 
 
+def frozen_pids(cgroups: Iterable[str]) -> set[int]:
+    """The frozen processes in and below some cgroups. Slurm freezes a part of each step, and not the job."""
+    pids: set[int] = set()
+    for top in cgroups:
+        queue = [top]
+        for path in queue:
+            is_frozen_in_v2 = "frozen 1" in read_text(f"{path}/cgroup.events")
+            if is_frozen_in_v2 or read_text(f"{path}/freezer.state") in ("FREEZING", "FROZEN"):
+                pids.update(_read_pids(path))
+            queue += [entry.path for entry in subdirectories(path)[: MOST_CGROUPS - len(queue)]]
+    return pids
+
+
 class CgroupTree:
     def __init__(self, sysfs: Root) -> None:
         self.roots = [f"{sysfs.path}/fs/cgroup"]

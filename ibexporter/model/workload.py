@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from ibexporter.model.records import Record
 
 TICKS_PER_SECOND = 100  # in which a process's start is given
+# Between two readings of a quiet job's activity: several fit into the shortest stall that is inferred.
+ACTIVITY_SECONDS = 15
 
 
 class SettingsFile(Record, frozen=True):
@@ -67,9 +69,7 @@ class Activity(Record, frozen=True):
 
     pid: int
     started: int
-    state: (
-        str  # of its main thread, by the kernel's letter: R runs, S sleeps, D is blocked, T or t is stopped
-    )
+    state: str  # of its main thread: R runs, S sleeps, D is blocked, T or t is stopped
     cpu_seconds: float  # of all its threads
     io_bytes: int = 0  # read and written, on any file system
     is_frozen: bool = False  # by its cgroup

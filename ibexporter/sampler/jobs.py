@@ -213,6 +213,14 @@ class JobSampler:
                 readings.append(entry.reading)
         return readings
 
+    def members(self, job_ids: Collection[str]) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
+        """The processes and the cgroups of these jobs."""
+        return {
+            entry.reading.id: (entry.reading.pids, entry.job.cgroups)
+            for entry in self._entries.values()
+            if entry.reading.id in job_ids and not entry.is_empty
+        }
+
     def statuses(self, now: float) -> list[SourceStatus]:
         each = [entry.source.status(now) for entry in self._entries.values()]
         obstacles = [entry.reading.obstacle for entry in self._entries.values() if entry.reading.obstacle]

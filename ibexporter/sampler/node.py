@@ -11,6 +11,7 @@ from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
 from ibexporter.model.observation import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.sampler.activities import ActivitySampler
 from ibexporter.sampler.devices import DeviceSet
 from ibexporter.sampler.finder import JobFinder
 from ibexporter.sampler.inspection import Inspection
@@ -58,6 +59,7 @@ class NodeSampler:
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
         self._outsiders = OutsiderSampler(inspector)
+        self._activities = ActivitySampler(inspector)
         self._own_process = OwnProcessReader()
         self._analyzer = Analyzer(config.peers)
         self._patience: float = FIRST_PATIENCE
@@ -99,11 +101,19 @@ class NodeSampler:
         wants = self._analyzer.wants
         readings = devices.collect()  # those that outlasted the last sample come first
         jobs.collect(now)
+        # The ports' users are surveyed only while there are jobs, and a job's first bytes need that survey.
+        finds_jobs_first = not jobs.may_have_jobs
+        if finds_jobs_first:
+            jobs.start(workers, now)
+            workers.wait(patience)
+            jobs.collect(now)
         devices.start(workers, now, wants, jobs.may_have_jobs)
         socket_pause = 0 if jobs.wants_haste(now) else wants.socket_pause
-        jobs.start(workers, now)
+        if not finds_jobs_first:
+            jobs.start(workers, now)
         sockets.start(workers, now, jobs.may_show_jobs, socket_pause)
         self._outsiders.start(workers, now, wants.outsiders)
+        self._activities.start(workers, now, jobs.members(wants.activities))
         self._names.start(workers, now, wants.names)
         workers.wait(patience)
         readings += devices.collect()
@@ -138,6 +148,7 @@ class NodeSampler:
                 excluded=devices.excluded,
                 jobs=job_readings,
                 outsiders=self._outsiders.runtimes,
+                activities=self._activities.collect(),
                 networks=networks,
                 own_network=sockets.own_network,
                 names=self._names.names,
