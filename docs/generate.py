@@ -47,27 +47,38 @@ Why a job is slow or stuck, whatever its verdict. Findings are in `job`, `run`, 
 `doctor` gives those that can be known beforehand. Only jobs with several nodes get them. They change no exit status.
 
 Jobs are examined every five seconds, on the rates of the last thirty. Only `stalled`, `never_connected` and
-`sick_link` have run against a real kernel. The rest have run on simulated nodes alone.
+`sick_link` have run against a real kernel. The rest, and the signs that rule out a stall, have run on simulated
+nodes alone.
 """
 
 CONDITIONS = {
     "stalled": "With a link that failed at that time: after 10 seconds, and twice its longest pause. Otherwise it is "
-    "inferred, after 90 seconds and ten times its longest pause, and not while storage is at work. A job's first long "
-    "compute phase looks the same; once traffic resumes it is forgotten, and counts as a pause.",
+    "inferred, after 90 seconds and ten times its longest pause. Ranks that wait for a peer spin, so it is not "
+    "inferred while all ranks sleep, while the job reads or writes 1 MB/s of files, or while storage is at work on its "
+    "ports. "
+    "A suspended job never gets it, and vLLM and SGLang, which spin between requests, only from a link. A job's first "
+    "long compute phase looks like a hang, as does waiting for a checkpoint that another node writes. Once traffic "
+    "resumes it is forgotten, and counts as a pause. A hang in which every rank sleeps is missed.",
     "never_connected": "Always inferred. After 40 seconds if something fits: a dead port, a GID, a partition key, "
-    "retries, queue pairs that are not ready, or a low limit on locked memory. Otherwise after five minutes, "
-    "unless storage's pings may hide that. It is forgotten if the ranks connect.",
+    "retries, queue pairs that are not ready, or a low limit on locked memory. Otherwise after five minutes in which "
+    "the ranks have tried to connect and have not slept or read files, unless storage's pings may hide that. NCCL "
+    "with no queue pair is taken to use NVLink alone. It is forgotten if the ranks connect.",
     "sick_link": "A port on which it has moved data has a [problem](metrics.md#problem-of-ib_port_problem).",
     "bad_gid": "It is read from the stack's variable and the first 16 slots of the port's table.",
     "gpudirect_off": "NCCL with CUDA is on RDMA, and a setting turns it off, or the node has neither module. "
     "An adapter that is too far from its GPU, and a kernel too old for DMA-BUF, are not noticed.",
-    "idle_rails": "It has more ranks than busy ports, takes 80 % of one, and as many like ports are idle. It is "
-    "inferred unless a setting leaves them out.",
+    "idle_rails": "It has more ranks than busy ports, takes 80 % of one, and as many like ports that it may open "
+    "are idle and no other job's. It is inferred unless a setting leaves them out.",
     "shared_slot": "Its ports on one card together carry 80 % of what the slot can.",
     "noisy_neighbour": "The port is 80 % full, and over half of that is one other owner's. Two jobs whose bytes "
-    "cannot be told apart get no such finding.",
-    "congested": "The job takes at least 2 % of a port that has the problem `congestion`.",
-    "retransmitting": "The job takes at least 2 % of a port with a retry each second, and in every 10,000 packets.",
+    "cannot be told apart get no such finding. Storage counts only if the node has another job, and this one's own "
+    "file I/O is under a tenth of it.",
+    "congested": "The job sends at least 2 % of the rate of a port that has the problem `congestion`.",
+    "retransmitting": "The job moves at least 10 kB/s on a port with a lost packet each second, and in every 10,000. "
+    "Retries for a receiver that is not ready do not count. The counters are the port's, so a much heavier neighbour "
+    "can hide a job's losses.",
+    "slow_receiver": "The job moves at least 10 kB/s on a port with a receiver-not-ready reply each second, and in "
+    "every 1,000 packets. Those replies may be for another user of the port.",
 }
 
 FEATURE_STATUSES = {

@@ -10,6 +10,7 @@ from ibexporter.analysis.job.findings.examiner import EVERY_SECONDS
 from ibexporter.analysis.job.findings.loads import Count, Fabric, Loads
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.inventory import DeviceTable
+from ibexporter.model.counters import PACKETS
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair
 from ibexporter.model.snapshot import PortState
@@ -35,9 +36,9 @@ class Examination:
             self._loads = Loads()
         elif now >= self._due:
             self._due = now + EVERY_SECONDS - 0.5  # samples come a little early or late
-            fabric = Fabric(self._loads.update(now, self._counts(jobs)), self._devices.usages)
-            for job in jobs.values():
-                job.examine(now, ports, fabric)
+            fabric = Fabric(self._loads.update(now, self._counts(jobs)), self._devices.usages, len(jobs))
+            for job_id, job in jobs.items():
+                job.examine(now, ports, fabric, activities.get(job_id))
 
     def watches(self, jobs: Mapping[str, JobTracker]) -> dict[str, Watch]:
         """What attribution wants queried, and the devices of jobs that may be stuck."""
@@ -61,7 +62,14 @@ class Examination:
             traffic = self._attribution.traffic(port)
             if storage := traffic.unattributed.get(Outsider.KERNEL.value):
                 owners[port_id][Outsider.KERNEL] = storage
+            packets = sum(
+                value for counter, value in port.counters.values.items() if counter.quantity in PACKETS
+            )
             counts[port_id] = Count(
-                (traffic.bytes[TX] or 0, traffic.bytes[RX] or 0), owners[port_id], port.retry_rate
+                (traffic.bytes[TX] or 0, traffic.bytes[RX] or 0),
+                owners[port_id],
+                port.retry_rate,
+                port.not_ready_rate,
+                packets,
             )
         return counts

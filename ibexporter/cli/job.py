@@ -52,7 +52,9 @@ def with_own_files(report: JobReport) -> JobReport:
     own = stack_files.as_caller()
     files = (stack_files.read(file, own) if file.settings is None else file for file in grounds.runtime.files)
     runtime = replace(grounds.runtime, files=tuple(filter(None, files)))
-    found = causes.explain(Case(grounds.stacks, runtime, grounds.ports, grounds.holds_device))
+    found = causes.explain(
+        Case(grounds.stacks, runtime, grounds.ports, grounds.holds_device, grounds.has_own_network)
+    )
     return replace(report, job=replace(job, life=replace(job.life, causes=found)))
 
 

@@ -111,6 +111,7 @@ class Grounds(Record, frozen=True):
     runtime: Runtime
     ports: Sequence[PortState]
     holds_device: bool
+    has_own_network: bool = False  # a namespace, in which it sees other GIDs and interfaces than the daemon
 
 
 class Requested(Record, frozen=True):

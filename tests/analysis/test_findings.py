@@ -6,8 +6,9 @@ from msgspec.structs import replace
 from ibexporter.demo.adapter import RETRIES
 from ibexporter.demo.flows import Kind
 from ibexporter.demo.simulation import PYTORCH, VERBS
-from ibexporter.model.counters import TRANSMIT_WAIT
+from ibexporter.model.counters import HARDWARE, PACKETS, TRANSMIT_WAIT, Counter
 from ibexporter.model.hardware import DOWN, Gid, GpuDirect, Pcie
+from ibexporter.model.records import TX
 from ibexporter.model.workload import Hints, Runtime
 from tests.support.simulation import GB, KERNEL, MB, Node
 
@@ -215,6 +216,31 @@ def test_a_gid_index(index, fault):
     ] * bool(fault)
 
 
+@pytest.mark.parametrize(
+    ("counter", "findings"),
+    [("packet_seq_err", {"retransmitting"}), ("rnr_nak_retry_err", {"slow_receiver"})],
+)
+def test_a_light_job_sends_a_packet_in_a_hundred_again(counter, findings):
+    node = Node()
+    rising = Counter(HARDWARE[counter], counter)
+    node.slow_counters = lambda adapter: {rising: int(adapter.carrier.total.packets[TX] / 100)}
+    node.flow("A", 2 * MB)
+    node.flow("B", 0)
+    assert ever(node, 60) == findings
+    assert not found(node, "B")
+
+
+def test_a_few_losses_among_many_small_packets_are_no_finding():
+    node, packets = Node(), Counter(PACKETS[TX], "port_xmit_packets")
+    node.slow_counters = lambda adapter: {
+        RETRIES: int(5 * node.now),
+        packets: int(adapter.carrier.total.packets[TX]),
+    }
+    node.flow("A", 10 * MB, message=32)
+    node.run(45)
+    assert not ever(node, 60)
+
+
 @pytest.mark.parametrize(("resent", "findings"), [(0.05, {"retransmitting"}), (0.0001, set())])
 def test_retransmissions(resent, findings):
     node = Node()
@@ -232,7 +258,7 @@ def test_congestion_counts_for_the_job_that_sends(rate, findings):
 
 @pytest.mark.parametrize(
     ("neighbour", "rate", "words"),
-    [("B", 42 * GB, "Job B takes"), (KERNEL, 42 * GB, "Storage takes"), ("B", 20 * GB, "")],
+    [("B", 42 * GB, "Job B takes"), (KERNEL, 42 * GB, ""), ("B", 20 * GB, "")],
 )
 def test_a_noisy_neighbour(neighbour, rate, words):
     node = Node()
@@ -277,3 +303,70 @@ def test_queue_pairs_that_never_get_ready():
     listing = adapter.queue_pairs
     adapter.queue_pairs = lambda: [replace(pair, state=1) for pair in listing()]
     assert "2 in INIT" in found(node.run(50))["never_connected"].evidence
+
+
+@pytest.mark.parametrize("memlock", [None, 65536])
+@pytest.mark.parametrize("has_storage", [False, True])
+def test_a_job_that_uses_nvlink_alone(memlock, has_storage):
+    node = Node(rails=2, gpu_direct=GpuDirect.NEITHER)
+    if has_storage:
+        node.flow(KERNEL, 2000, pairs=400, message=400)
+    nccl(node, memlock=memlock)
+    node.flow("A", 0, pairs=0)
+    assert not ever(node, 400)
+
+
+def test_storages_pings_do_not_make_a_link_the_jobs():
+    node = Node()
+    node.flow(KERNEL, 2000, pairs=400, message=400)
+    nccl(node)
+    node.flow("A", 0, pairs=0)
+    node.run(320).adapters[0].link = replace(node.adapters[0].link, state=DOWN)
+    assert not ever(node, 30)
+
+
+def test_a_port_that_the_job_has_not_opened_does_not_explain_its_silence():
+    node = Node(rails=2)
+    node.flow("B", GB, rail=1)
+    node.run(5).flow("A", 0)
+    node.adapters[1].link = replace(node.adapters[1].link, state=DOWN)
+    assert not ever(node, 200)
+
+
+def test_a_rail_that_another_job_uses_now_and_then_is_not_idle():
+    node = Node(rails=2)
+    nccl(node, 8)
+    node.flow("A", 45 * GB)
+    node.flow("B", MB, rail=1)
+    assert not ever(node, 60)
+
+
+def test_a_job_that_only_receives_is_not_held_back_by_congestion():
+    node = Node()
+    node.slow_counters = lambda adapter: {TRANSMIT_WAIT: int(node.now * 1e9)}
+    node.flow("A", 0, 10 * GB)
+    assert not ever(node, 60)
+
+
+@pytest.mark.parametrize("repaired_after", [2, 60], ids=["before its first TCP", "later"])
+def test_a_fallback_keeps_its_cause_once_the_link_is_repaired(repaired_after):
+    node = Node()
+    adapter = node.adapters[0]
+    up = adapter.link
+    adapter.link = replace(up, state=DOWN)
+    job = node.run(5).job("A", "ucx")
+    node.run(2)
+    job.tcp_rate = 100 * MB
+    node.run(repaired_after - 2)
+    adapter.link = up
+    view = node.run(60).view("A")
+    assert (view.state.verdict.value, view.life.causes[0].code) == ("tcp_fallback", "no_active_port")
+
+
+def test_a_link_that_fails_later_is_not_the_cause_of_a_fallback():
+    node = Node()
+    node.job("A", "ucx", UCX_TLS="tcp").tcp_rate = 100 * MB
+    before = node.run(60).view("A").life.causes
+    node.adapters[0].link = replace(node.adapters[0].link, state=DOWN)
+    assert before
+    assert node.run(60).view("A").life.causes == before

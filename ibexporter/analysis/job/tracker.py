@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job import causes
 from ibexporter.analysis.job.causes.case import Case
-from ibexporter.analysis.job.findings.examiner import Examiner, Moved, Subject
+from ibexporter.analysis.job.findings.examiner import POLLING_SERVERS, Examiner, Moved, Subject
 from ibexporter.analysis.job.findings.loads import Fabric
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
 from ibexporter.analysis.job.requests import check_requests, wish_of
 from ibexporter.analysis.job.totals import Totals
-from ibexporter.analysis.job.verdict import Circumstances, Judge
+from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, Judge
 from ibexporter.analysis.link.lane_use import Wish
 from ibexporter.analysis.rdma.owners import Claimant
 from ibexporter.analysis.tcp.connections import TcpAccount
@@ -26,7 +26,7 @@ from ibexporter.model.hostlist import HostList
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import Finding, JobState, JobView, PortState
 from ibexporter.model.verdicts import Verdict
-from ibexporter.model.workload import TICKS_PER_SECOND, JobReading
+from ibexporter.model.workload import TICKS_PER_SECOND, JobActivity, JobReading
 
 PEERS_SHOWN = 8
 # A step's verdict is shown for this long after its ranks have gone, unless the next step shows its own.
@@ -75,6 +75,9 @@ class _Ranks:
     identities: frozenset[tuple[int, int]] = frozenset()
     gone_at: float | None = None
     case: Case = field(default_factory=lambda: Case((), NO_RUNTIME, (), holds_device=False))
+    # A link that fails or is repaired later does not change why the ranks chose TCP.
+    ports_at_start: Sequence[PortState] | None = None
+    ports_at_fallback: Sequence[PortState] | None = None
     basis: tuple[object, ...] = ()
     incomplete: Case | None = None  # that of the last fallback, if some of its files could not be read
     ruling: Ruling = field(default_factory=Ruling)
@@ -99,6 +102,7 @@ class JobTracker:
         self._lifetime = Lifetime()
         self._times = _Times(now, now, now)
         self._ranks = _Ranks()
+        self._node_network = 0
 
     def see(self, reading: JobReading, now: float) -> None:
         if self.ended_at is not None or reading.run != self.reading.run:  # requeued
@@ -148,6 +152,7 @@ class JobTracker:
     def update(self, node: NodeView, has_ended: bool) -> None:
         """Brings the verdict, what explains it and the job's record up to date."""
         now, times, ranks = node.now, self._times, self._ranks
+        self._node_network = node.own_network
         runs_only_mpi = ranks.case.uses_mpi and not ranks.case.uses_nccl
         circumstances = Circumstances(
             self.reading.exempt or not node.has_adapter, bool(self.undecided), runs_only_mpi
@@ -199,30 +204,43 @@ class JobTracker:
         )
         return self.totals.fill(view, self.tcp, now)
 
-    def examine(self, now: float, ports: Sequence[PortState], fabric: Fabric) -> None:
+    def examine(
+        self, now: float, ports: Sequence[PortState], fabric: Fabric, activity: JobActivity | None
+    ) -> None:
         profile, reading = self.profile, self.reading
         if reading.obstacle or self.state.unknown_reason in BLIND_SPOTS:
             profile = Profile()
         subject = Subject(
             reading.id,
-            causes.carrier(Case(profile.stacks, profile.runtime, ports, bool(self.ports))),
+            causes.carrier(self._case(profile, ports, bool(self.ports))),
             frozenset(reading.pids),
-            len(profile.ranks),
+            tuple(pid for pid, _ in profile.ranks),
             self._moved(),
             spans_nodes=bool(self.tcp.peers.spans_nodes or self.tcp.peers.addresses),
             has_resources=bool(self.undecided),
             undecided=sum(self.undecided.values()),
+            is_on_tcp=self.judge.verdict in ON_TCP,
+            is_server=any(process.name.startswith(POLLING_SERVERS) for process in reading.processes),
+            activity=activity,
         )
         self.examiner.look(now, subject, fabric)
         self._show(now)
 
+    def _case(self, profile: Profile, ports: Sequence[PortState], holds_device: bool) -> Case:
+        has_own_network = bool(profile.networks - {self._node_network})
+        return Case(profile.stacks, profile.runtime, ports, holds_device, has_own_network)
+
     def _moved(self) -> Moved:
-        return Moved(self.totals.by_port(with_possible=True), self.tcp.rank_bytes, self.tcp.external_bytes)
+        totals, tcp = self.totals, self.tcp
+        return Moved(
+            totals.by_port(with_possible=True), totals.rdma_bytes, tcp.rank_bytes, tcp.external_bytes
+        )
 
     def _next_step(self, now: float, has_ended: bool = False) -> None:
         ranks = self._ranks
         self.examiner.next_step(now, self._moved(), follows_ranks=bool(ranks.identities))
         ranks.identities, ranks.gone_at = frozenset() if has_ended else self.profile.ranks, None
+        ranks.ports_at_start = ranks.ports_at_fallback = None
         names = sorted({self.reading.steps.get(pid, "") for pid, _ in ranks.identities})
         self._lifetime.next_step(
             "+".join(names[:3]) if names else None, self.totals.rdma_bytes, self.tcp.peer_bytes
@@ -240,6 +258,8 @@ class JobTracker:
     def _rule(self, node: NodeView, has_ended: bool) -> None:
         ranks, profile = self._ranks, self.profile
         verdict, reason = self._verdict(node)
+        if ranks.ports_at_start is None and node.has_adapter:
+            ranks.ports_at_start = node.ports
         basis = (verdict, reason, self.reading, self.ports, node.ports, ranks.identities)
         if basis == ranks.basis:
             return
@@ -247,18 +267,16 @@ class JobTracker:
         # Once the ranks have gone, what they showed still stands.
         is_current = not has_ended and ranks.gone_at is None and (profile.ranks or not self.state.ranks)
         if is_current and profile.runtime is not NO_RUNTIME:
-            ranks.case = Case(profile.stacks, profile.runtime, node.ports, bool(self.ports))
+            ranks.case = self._case(profile, node.ports, bool(self.ports))
             self._describe(node.ports)
         elif ranks.case.runtime is NO_RUNTIME:  # nothing is known of the ranks, but the ports are
             ranks.case = replace(ranks.case, ports=node.ports)
-        explain = {Verdict.TCP_FALLBACK: causes.explain, Verdict.TCP_BY_DESIGN: causes.explain_design}.get(
-            verdict
-        )
-        ranks.ruling = Ruling(verdict, reason, explain(ranks.case) if explain else ())
+        found: tuple[Finding, ...] = ()
         if verdict is Verdict.TCP_FALLBACK:
-            ranks.incomplete = (
-                ranks.case if any(f.settings is None for f in ranks.case.runtime.files) else None
-            )
+            found = self._explain_fallback(node.ports)
+        elif verdict is Verdict.TCP_BY_DESIGN:
+            found = causes.explain_design(ranks.case)
+        ranks.ruling = Ruling(verdict, reason, found)
         reading = self.reading
         hints = replace(reading.hints, host_lists=())
         self.state = replace(
@@ -270,10 +288,24 @@ class JobTracker:
             pods=reading.pods.names if reading.pods else (),
         )
 
+    def _explain_fallback(self, ports: Sequence[PortState]) -> tuple[Finding, ...]:
+        """By the ports as they were when the ranks chose: at their start, or else as they began to use TCP."""
+        ranks = self._ranks
+        if ranks.ports_at_fallback is None:
+            ranks.ports_at_fallback = ports
+        explanations = []
+        for earlier in (ranks.ports_at_start, ranks.ports_at_fallback):
+            if earlier is not None:
+                case = replace(ranks.case, ports=earlier)
+                explanations.append((case, causes.explain(case)))
+        case, found = next((each for each in explanations if _is_certain(each[1][0])), explanations[0])
+        ranks.incomplete = case if any(file.settings is None for file in case.runtime.files) else None
+        return found
+
     def _describe(self, ports: Sequence[PortState]) -> None:
         state, profile = self.state, self.profile
         held = [port for port in ports if port.id in self.ports]
-        case = causes.carrier(Case(profile.stacks, profile.runtime, held or ports, bool(held)))
+        case = causes.carrier(self._case(profile, held or ports, bool(held)))
         requested, faults = check_requests(case)
         self._ranks.wish = wish_of(requested, case) if profile.ranks else None
         self.state = replace(
@@ -319,3 +351,7 @@ class JobTracker:
             else profile.device_files
         )
         return "" if profile.device_files <= known else "device_in_pod"
+
+
+def _is_certain(cause: Finding) -> bool:
+    return not cause.inferred and cause.code != causes.UNDETERMINED.code

@@ -82,12 +82,18 @@ RETRANSMITTING = Kind(
     "On RoCE, check that PFC and ECN cover the job's traffic class. Otherwise look for a bad link on the path.",
     OPERATOR,
 )
+SLOW_RECEIVER = Kind(
+    "slow_receiver",
+    "Packets are sent again because their receiver has no buffer ready. The fabric loses none of them.",
+    "Look for a rank on another node that falls behind: it may share its core, or have many ranks sending to it.",
+    USER,
+)
 
 # The gravest first.
 KINDS = {
     kind.code: kind
     for kind in (
         STALLED, NEVER_CONNECTED, SICK_LINK, BAD_GID, GPUDIRECT_OFF, IDLE_RAILS, SHARED_SLOT, NOISY_NEIGHBOUR,
-        CONGESTED, RETRANSMITTING,
+        CONGESTED, RETRANSMITTING, SLOW_RECEIVER,
     )
 }  # fmt: skip

@@ -1,7 +1,7 @@
 """How busy each port has lately been, and with whose bytes."""
 
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ibexporter.model.hardware import PortId
@@ -19,12 +19,16 @@ class Count(NamedTuple):
     bytes: Pair
     owners: Mapping[Owner, Pair]
     retry_rate: float
+    not_ready_rate: float
+    packets: float  # both ways, when they were last read
 
 
 class Load(NamedTuple):
     rates: Rates
     owners: Mapping[Owner, Rates]
     retry_rate: float
+    not_ready_rate: float
+    packet_rate: float
 
     def of(self, owner: Owner) -> Rates:
         return self.owners.get(owner, (0, 0))
@@ -33,6 +37,20 @@ class Load(NamedTuple):
 class Fabric(NamedTuple):
     loads: Mapping[PortId, Load]
     usages: Mapping[str, Usage]  # by device
+    jobs: int  # on the node
+
+    @property
+    def has_storage(self) -> bool:
+        return any(usage.modules for usage in self.usages.values())
+
+    def queue_pairs(self, pids: Collection[int]) -> Counter[int]:
+        """How many these processes had in each state, when they were last listed."""
+        states: Counter[int] = Counter()
+        for usage in self.usages.values():
+            for pid, state, number in usage.states:
+                if pid in pids:
+                    states[state] += number
+        return states
 
 
 class Loads:
@@ -57,6 +75,9 @@ class Loads:
                 rates(count.bytes, before.bytes),
                 {who: rates(amount, before.owners.get(who, (0, 0))) for who, amount in count.owners.items()},
                 count.retry_rate,
+                count.not_ready_rate,
+                # A counter that has only now been read has no earlier value.
+                max(0, count.packets - before.packets) / (now - then) if before.packets else 0,
             )
             for port, count in counts.items()
             if (before := earlier.get(port))
