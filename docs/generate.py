@@ -25,8 +25,16 @@ CAUSES = """\
 What `ibexporter job` and the `cause` label can name, in order of precedence. A cause only explains a verdict that
 measurements have already reached.
 
-The stack that carries the data is the one that is explained: NCCL where it has started, and not the MPI that launched
-it. The first cause's commands are the whole fix, to be pasted before the launcher.
+The stacks that carry the data are explained: NCCL where it has started, and not the MPI that launched it. UCX, as
+under NIXL, and Mooncake are each judged apart from an NCCL in the same process.
+
+The first cause's commands are the whole fix, to be pasted before the launcher. They remove a setting where that is
+enough, and keep shared memory between a node's ranks. There are none where a line could stop the job:
+
+- The ports that a setting names are down, or removing it would mix InfiniBand with Ethernet.
+- The ranks have not loaded the library that the line would choose.
+- A file sets `NCCL_NET`, which no value undoes.
+- Outside a container, the limit on locked memory is too low, and only the operator can raise it.
 
 A cause marked *inferred* rests on something being absent, such as a library that is not loaded. It is named only
 when nothing above it applies, and comes with a command that would confirm it. Settings that a program makes after
@@ -64,7 +72,8 @@ CONDITIONS = {
     "the ranks have tried to connect and have not slept or read files, unless storage's pings may hide that. NCCL "
     "with no queue pair is taken to use NVLink alone. It is forgotten if the ranks connect.",
     "sick_link": "A port on which it has moved data has a [problem](metrics.md#problem-of-ib_port_problem).",
-    "bad_gid": "It is read from the stack's variable and the first 16 slots of the port's table.",
+    "bad_gid": "It is read from the stack's variable and the first 16 slots of the port's table. "
+    "A job in a network namespace of its own, such as a macvlan pod, has other GIDs and is not judged.",
     "gpudirect_off": "NCCL with CUDA is on RDMA, and a setting turns it off, or the node has neither module. "
     "An adapter that is too far from its GPU, and a kernel too old for DMA-BUF, are not noticed.",
     "idle_rails": "It has more ranks than busy ports, takes 80 % of one, and as many like ports that it may open "

@@ -24,6 +24,8 @@ UCX = ("lib/libucp.so.0", "lib/ucx/libuct_ib.so.0", *VERBS)
 OMPI, OFI = ("ompi/libmpi.so.40",), ("lib/libfabric.so.1", *VERBS)
 NCCL = ("torch/libtorch_cpu.so", "torch/libnccl.so.2", "shm/nccl-Ab12Cd")
 INTEL = ("oneapi/mpi/lib/libmpi.so.12",)
+MOONCAKE, STORE = ("mooncake/engine.so", *VERBS), ("mooncake/store.so", *VERBS)
+NIXL = ("nixl/libplugin_UCX.so", "nixl.libs/libucp-0a1b2c3d.so.0")
 MLX5, BROADCOM = {}, {"name": "bnxt_re0", "module": "bnxt_en", "link_layer": "Ethernet"}
 EFA, OMNI_PATH = {"name": "rdmap0s0", "module": "efa"}, {"name": "hfi1_0", "module": "hfi1"}
 
@@ -97,6 +99,26 @@ CASES = [
     ("openib_cannot_connect", MLX5, OMPI + VERBS, "OMPI_MCA_btl_openib_allow_ib=1", ""),
     ("gloo_backend", MLX5, NCCL[:2], "", ""),
     ("no_device_files", MLX5, NCCL + VERBS, "", "no uverbs"),
+    ("mooncake_forced_tcp", MLX5, MOONCAKE, "MC_FORCE_TCP=0", ""),
+    ("mooncake_forced_tcp", MLX5, STORE, "MOONCAKE_MASTER=n1:50051", ""),
+    ("mooncake_without_adapter", MLX5, STORE, "MOONCAKE_PROTOCOL=tcp MOONCAKE_CONFIG_PATH=/a.json", ""),
+    # NCCL is up within the node, and another stack moves the data between nodes.
+    ("ucx_without_verbs", MLX5, NCCL + VERBS + NIXL, "", ""),
+    ("ucx_without_verbs", MLX5, (*NCCL, *VERBS, "lib/libnccl-net.so", *NIXL), "", ""),
+    ("ucx_without_verbs", MLX5, (*NCCL, *VERBS, UCX[0], "lib/ucx/libuct_cuda.so.0"), "", ""),
+    ("ucx_without_verbs", MLX5, NCCL + NIXL, "NCCL_IB_DISABLE=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8", ""),
+    ("ucx_forced_tcp", MLX5, NCCL + UCX, "UCX_TLS=tcp,cuda_copy", ""),
+    ("mooncake_devices_unmatched", MLX5, NCCL + MOONCAKE, "MOONCAKE_DEVICE=mlx5_8,mlx5_9", ""),
+    ("mooncake_devices_unmatched", MLX5, NCCL + MOONCAKE, "MC_TE_FILTERS=ib0 UCX_TLS=tcp", ""),
+    ("mooncake_without_adapter", MLX5, NCCL + MOONCAKE, "MOONCAKE_DEVICE=mlx5_0", ""),
+    ("nccl_ib_disabled", MLX5, NCCL + MOONCAKE, "NCCL_IB_DISABLE=1", ""),
+    ("undetermined", MLX5, (*NCCL, *VERBS, "other/engine.so", UCX[0]), "UCX_TLS=tcp", ""),
+    # A directory counts by its name, and not by letters within it.
+    ("openmpi_without_ucx", MLX5, ("secondary/openmpi/lib/libmpi.so.40",), "", ""),
+    ("openmpi_without_ucx", MLX5, ("spack/envs/a/lib/libmpi.so.40",), "", ""),
+    ("mpich_without_rdma", MLX5, ("scimpi/lib/libmpi.so.12",), "", ""),
+    ("mpich_without_rdma", MLX5, ("oneapi-2025/mpich-4.2/lib/libmpi.so.12",), "", ""),
+    ("mpich_without_rdma", MLX5, ("openmpi-port/mpich/lib/libmpi.so.12",), "", ""),
     ("undetermined", MLX5, NCCL + VERBS, "", ""),
 ]
 
@@ -148,8 +170,8 @@ def test_nccl_is_in_use_when_pytorch_has_its_watchdog(tree, processes):
         (MLX5, OMPI + UCX, "UCX_NET_DEVICES=mlx5_*", ["export UCX_NET_DEVICES=mlx5_0:1"], False),
         (BROADCOM, OMPI, "", [], True),
         ({"name": "qib0", "module": "ib_qib"}, OMPI, "", [], True),
-        (OMNI_PATH, (*INTEL, OFI[0], "lib/libpsm2.so.2"), "", ["export FI_PROVIDER=psm2"], True),
-        (EFA, INTEL + OFI[:1], "", ["export FI_PROVIDER=efa I_MPI_OFI_LIBRARY_INTERNAL=0"], True),
+        (OMNI_PATH, (*INTEL, OFI[0], "lib/libpsm2.so.2"), "", [], True),
+        (EFA, INTEL + OFI[:1], "", [], True),
         (MLX5, NCCL, "", [], True),
     ],
 )
@@ -159,19 +181,33 @@ def test_a_fix_names_only_what_would_work(tree, processes, adapter, maps, settin
 
 
 @pytest.mark.parametrize(
-    ("ceiling", "actor", "raising"), [(None, "user", ["ulimit -l unlimited"]), (1 << 23, "operator", [])]
+    ("ceiling", "actor", "block"),
+    [(None, "user", ("unset NCCL_IB_DISABLE", "ulimit -l unlimited")), (1 << 23, "operator", ())],
 )
-def test_a_fix_is_one_block(tree, processes, ceiling, actor, raising):
-    case = observe(
-        tree, processes, {"name": "irdma0", "module": "ice"}, OMPI + OFI, "OMPI_MCA_pml=ob1", "low limit"
-    )
+def test_a_fix_is_one_block_and_is_whole_or_withheld(tree, processes, ceiling, actor, block):
+    case = observe(tree, processes, MLX5, NCCL + VERBS, "NCCL_IB_DISABLE=1", "low limit")
     main, memlock = causes.explain(replace(case, runtime=replace(case.runtime, memlock_ceiling=ceiling)))
-    assert list(main.commands) == [
-        "export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi",
-        "export FI_PROVIDER=verbs,ofi_rxm",
-        *raising,
-    ]
-    assert (memlock.actor, memlock.commands) == (actor, ())
+    assert (main.commands, memlock.actor, memlock.commands) == (block, actor, ())
+
+
+@pytest.mark.parametrize(
+    ("maps", "settings", "threads", "can_hide"),
+    [
+        (NCCL, "", [], False),
+        (NCCL, "", ["NCCL Progress 0"], False),
+        (NCCL, "", ["NCCL GIN P0-0"], True),
+        (NCCL, "NCCL_GIN_TYPE=3", [], True),
+        (NCCL[:2], "NCCL_GIN_TYPE=3", [], False),
+        ((*NCCL, "lib/libnccl_ep.so"), "", [], True),
+        ((*NCCL, "lib/libgdrapi.so.2.5"), "", [], True),
+        ((*NCCL, "lib/libgdrapi.so.2.5"), "NCCL_GDRCOPY_ENABLE=1", [], False),
+        ((*NCCL, "lib/libgdrapi.so.2.5"), "NCCL_GIN_ENABLE=0", [], False),
+        (NCCL, "NCCL_GIN_TYPE=2", ["NCCL GIN P0-0"], False),
+    ],
+)
+def test_nccl_can_hide_its_queue_pairs_only_with_gin(tree, processes, maps, settings, threads, can_hide):
+    case = observe(tree, processes, MLX5, maps + VERBS, settings, threads=threads)
+    assert profile.can_hide(case.runtime) is can_hide
 
 
 @pytest.mark.parametrize(
@@ -212,6 +248,7 @@ DAPL = (*INTEL, "lib/libdat2.so.2", "lib/libdaploscm.so.2")
         (OMPI + UCX, "OMPI_MCA_btl_openib_ib_service_level=2", [], ["variable_ignored"]),
         (OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=2", ["2 on 2"], []),
         (NCCL + OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=3", ["2 on 2"], []),
+        (NCCL + NIXL, "UCX_IB_SL=3", ["3 on 3"], []),
         (NCCL, "NCCL_IB_PKEY=1 NCCL_IB_TC=41", ["0x8002", "41"], []),
         (NCCL, "NCCL_IB_PKEY=0x8002", ["index 32770"], ["pkey_absent"]),
         (DAPL, "DAPL_IB_PKEY=0x8002 DAPL_IB_SL=1", ["0x8002", "1 on 1"], []),

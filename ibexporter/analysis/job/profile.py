@@ -10,8 +10,14 @@ from ibexporter.model.records import Record
 from ibexporter.model.workload import Process, Runtime, count
 
 OPEN_MPI, INTEL_MPI, MVAPICH, MPICH, NCCL, RCCL = "Open MPI", "Intel MPI", "MVAPICH", "MPICH", "NCCL", "RCCL"
-UCX, LIBFABRIC = "UCX", "libfabric"
+UCX, LIBFABRIC, MOONCAKE = "UCX", "libfabric", "Mooncake"
 SEGMENTS = {"sm_segment": OPEN_MPI, "vader_segment": OPEN_MPI, "Intel_MPI_": INTEL_MPI, "mpich_shm": MPICH}
+MPI_DIRECTORIES = {
+    OPEN_MPI: "open-?mpi",
+    MVAPICH: "mvapich",
+    MPICH: "mpich",
+    INTEL_MPI: "impi|intel-?(oneapi-)?mpi",
+}
 
 # They carry a job's start-up, standard streams and file copies, which never use RDMA.
 LAUNCHERS = re.compile(
@@ -25,6 +31,8 @@ WORLD_SIZES = (
     ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 )
 NO_RUNTIME = Runtime()
+# The value of NCCL_GIN_TYPE for the backend GDAKI. The other backend, a proxy, makes listed queue pairs.
+GIN_THROUGH_DEVX = "3"
 
 
 class Role(Enum):
@@ -56,11 +64,43 @@ def uses_shared_memory(runtime: Runtime) -> bool:
     return any("/" not in entry for entry in runtime.mapped)
 
 
+def is_under(path: str, *names: str) -> bool:
+    """Whether a directory of the path has one of these names, which are patterns, as a word of its own.
+
+    So `impi` matches `impi/` and `impi-2021.9/`, and not `scimpi/`. A version may follow at once: `mvapich2/`.
+    """
+    directories = path.lower().rpartition("/")[0]
+    return bool(re.search(f"(?<![a-z0-9])(?:{'|'.join(names)})(?![a-z])", directories))
+
+
 def can_hide(runtime: Runtime) -> bool:
     """Whether it makes queue pairs through DEVX, where the device allows that. The kernel does not list those."""
-    return bool(library(runtime, "nvshmem_transport|libdoca_gpunetio")) or (
-        bool(library(runtime, "libuct_ib")) and not ucx_avoids_devx(runtime.environment)
+    return (
+        bool(library(runtime, "nvshmem_transport|libdoca_gpunetio"))
+        or (bool(library(runtime, "libuct_ib")) and not ucx_avoids_devx(runtime.environment))
+        or shows_gin(runtime)
     )
+
+
+def shows_gin(runtime: Runtime) -> bool:
+    """Whether NCCL seems to let the GPU drive the adapter (GIN), for which it makes queue pairs through DEVX.
+
+    NCCL can from 2.28.7, but does so only when asked to, so its version says nothing. It may also leave no sign.
+    """
+    settings = runtime.environment
+    backend = settings.get("NCCL_GIN_TYPE", "")
+    if settings.get("NCCL_GIN_ENABLE") == "0" or backend not in ("", "-1", GIN_THROUGH_DEVX):
+        return False
+    # NCCL loads GDRCopy as GIN starts. Otherwise it does so only if it is told to.
+    has_gdrcopy = library(runtime, "libgdrapi") and settings.get("NCCL_GDRCOPY_ENABLE", "0") == "0"
+    is_asked_for = backend == GIN_THROUGH_DEVX or settings.get("NCCL_GIN_ENABLE") == "1"
+    return _has_started_nccl(runtime) and bool(
+        is_asked_for or has_gdrcopy or "NCCL GIN" in runtime.threads or library(runtime, "libnccl_ep")
+    )
+
+
+def _has_started_nccl(runtime: Runtime) -> bool:
+    return "nccl-" in runtime.mapped or "pt_nccl_watchdg" in runtime.threads or "NCCL " in runtime.threads
 
 
 def ucx_avoids_devx(settings: Mapping[str, str]) -> bool:
@@ -81,27 +121,36 @@ def stacks_of(runtime: Runtime) -> tuple[str, ...]:
     # PyTorch loads MPI and NCCL whether it uses them or not.
     is_bystander = "gloo_tcp_loop" in runtime.threads and not library(runtime, "mca_")
     if (path := library(runtime, "libmpi")) and not is_bystander:
-        found.append(_mpi_flavour(path.lower(), runtime))
+        found.append(_mpi_flavour(path, runtime))
     elif not path and not is_bystander:  # linked statically, and known by its shared memory
         found += sorted({stack for segment, stack in SEGMENTS.items() if segment in runtime.mapped})[:1]
-    if "nccl-" in runtime.mapped or "pt_nccl_watchdg" in runtime.threads or "NCCL " in runtime.threads:
+    # UCX and libfabric load their modules only when they are started. MPI or NCCL's plugin may have done that.
+    has_ucx = "ucx_shm_posix" in runtime.mapped or library(runtime, "libuct_")
+    is_lower_layer = bool(found) or (_has_started_nccl(runtime) and library(runtime, "lib[nr]ccl-net"))
+    if _has_started_nccl(runtime):
         found.append(RCCL if library(runtime, r"librccl\.") else NCCL)
-    # These load their modules only when they are started.
-    if not found and ("ucx_shm_posix" in runtime.mapped or library(runtime, "libuct_")):
+    if library(runtime, "libplugin_UCX") or (has_ucx and not is_lower_layer):  # the first is NIXL's
         found.append(UCX)
+    if library(runtime, r"libtransfer_engine|engine\.|store\."):
+        found.append(MOONCAKE)
     if not found and library(runtime, r"lib\w+-fi\.so"):
         found.append(LIBFABRIC)
     return tuple(found)
 
 
 def _mpi_flavour(path: str, runtime: Runtime) -> str:
-    if library(runtime, "libopen-pal") or re.search(r"libmpi(-\w+)?\.so\.[24]0|open-?mpi", path):
+    # What the ranks have loaded counts before the name of a directory.
+    if library(runtime, r"libopen-pal|libmpi(-\w+)?\.so\.[24]0"):
         return OPEN_MPI
-    if "mvapich" in path:
-        return MVAPICH
-    is_intel = re.search("oneapi|impi|intel-?mpi|intel/.*mpi/", path) or "Intel_MPI_" in runtime.mapped
     # Only Intel's libfabric has this provider.
-    return INTEL_MPI if is_intel or library(runtime, "libmlx-fi") else MPICH
+    if "Intel_MPI_" in runtime.mapped or library(runtime, "libmlx-fi"):
+        return INTEL_MPI
+    # The nearest directory counts: an MPICH may be built with Intel's compiler, or lie in a project named for another.
+    for directory in reversed(path.split("/")[:-1]):
+        for flavour, pattern in MPI_DIRECTORIES.items():
+            if is_under(f"{directory}/", pattern):
+                return flavour
+    return INTEL_MPI if re.search("/(intel|oneapi)/(.*/)?mpi/", path.lower()) else MPICH
 
 
 def may_use_fabric(processes: Sequence[Process]) -> bool:
@@ -130,7 +179,7 @@ def build_profile(processes: Sequence[Process], uid: int | None) -> Profile:
         device_files=frozenset(device for process in processes for device in process.devices),
         can_hide=any(map(can_hide, runtimes.values())),
         networks=frozenset(process.network for process in workers if process.network and process.sockets),
-        spans_nodes=_spans_nodes(runtime),
+        spans_nodes=spans_nodes(runtime),
     )
 
 
@@ -143,7 +192,7 @@ def _speaker(workers: Sequence[Process], everyone: Sequence[Process]) -> Runtime
     return replace(runtime, environment=inherited) if workers else runtime
 
 
-def _spans_nodes(runtime: Runtime) -> bool | None:
+def spans_nodes(runtime: Runtime) -> bool | None:
     for names in WORLD_SIZES:
         world, local = (count(runtime.environment.get(name, "")) for name in names)
         if world and local:

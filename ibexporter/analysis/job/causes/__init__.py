@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.causes import host, mpich, nccl, openmpi, transports
+from ibexporter.analysis.job.causes import host, mooncake, mpich, nccl, openmpi, transports
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, Rule
-from ibexporter.analysis.job.profile import NCCL, RCCL
+from ibexporter.analysis.job.profile import MOONCAKE, NCCL, RCCL, UCX, spans_nodes
 from ibexporter.model.snapshot import Finding
 
 # The first that applies is the main cause.
@@ -30,6 +30,8 @@ RULES = (
     transports.libfabric_forced_tcp,
     transports.libfabric_device_unmatched,
     transports.psm3_forced_sockets,
+    mooncake.mooncake_forced_tcp,
+    mooncake.mooncake_devices_unmatched,
     # Inferences, the most specific first.
     host.no_device_files,
     nccl.no_verbs_library,
@@ -45,9 +47,13 @@ RULES = (
     mpich.intel_mpi_socket_provider,
     transports.ucx_without_verbs,
     transports.ucx_verbs_mismatch,
+    mooncake.mooncake_without_adapter,
     # More often a crash than a fallback, so it comes last: it is the next thing to go wrong.
     host.low_memlock,
 )
+
+# A program loads these to move data between nodes, while its NCCL may well stay within one.
+TRANSFER_STACKS = (UCX, MOONCAKE)
 
 UNDETERMINED = Rule(
     "undetermined",
@@ -64,8 +70,7 @@ PRECEDENCE = {code: position for position, code in enumerate(BY_CODE, start=1)}
 
 def explain(case: Case) -> tuple[Finding, ...]:
     """Every cause of a fallback. The main one comes first, and has the commands of them all."""
-    # Where NCCL has started it carries the data, and MPI only starts it.
-    found = _causes(carrier(case))
+    found = _causes_by_stack(carrier(case))
     if not found and case.uses_nccl and case.uses_mpi:
         beside = replace(case, stacks=[stack for stack in case.stacks if stack not in (NCCL, RCCL)])
         confirm = "NCCL_DEBUG=INFO, to see that NCCL itself does not use sockets"
@@ -77,12 +82,34 @@ def explain(case: Case) -> tuple[Finding, ...]:
         )
     main, *others = found or filter(None, [UNDETERMINED.apply(case)])
     block = one_block([command for cause in (main, *others) for command in cause.commands])
+    # On TCP the job at least runs. Sent to an adapter, it would fail to register its buffers.
+    # A container is often given CAP_IPC_LOCK, which lifts the limit.
+    is_bound = memlock and memlock.actor == OPERATOR and not case.runtime.in_container
+    if is_bound and any((case.runtime.device_files or {}).values()):
+        block = ()
     return replace(main, commands=block), *(replace(cause, commands=()) for cause in others)
 
 
 def carrier(case: Case) -> Case:
-    """With only the stack that carries the data."""
-    return replace(case, stacks=[stack for stack in case.stacks if stack in (NCCL, RCCL)] or case.stacks)
+    """With only the stacks that carry the data. Where NCCL has started, MPI only launches it."""
+    if not case.uses_nccl:
+        return case
+    return replace(case, stacks=[stack for stack in case.stacks if stack in (NCCL, RCCL, *TRANSFER_STACKS)])
+
+
+def _causes_by_stack(case: Case) -> list[Finding]:
+    """Nothing shows which stack owns a socket, so each is judged apart. What is certain comes first."""
+    transfer = [stack for stack in case.stacks if stack in TRANSFER_STACKS]
+    if not transfer:
+        return _causes(case)
+    found = [cause for stack in transfer for cause in _causes(replace(case, stacks=[stack]))]
+    others = [stack for stack in case.stacks if stack not in transfer]
+    if others and spans_nodes(case.runtime) is not False:
+        is_explained = any(not cause.inferred for cause in found)
+        found += [c for c in _causes(replace(case, stacks=others)) if not (c.inferred and is_explained)]
+    # This one fits any job that has loaded Mooncake, so it counts only where nothing else does.
+    found = [cause for cause in found if cause.code != mooncake.mooncake_without_adapter.code] or found
+    return sorted({cause.code: cause for cause in found}.values(), key=lambda cause: cause.inferred)
 
 
 def _causes(case: Case) -> list[Finding]:

@@ -4,20 +4,19 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ibexporter.analysis.job import profile
 from ibexporter.model.snapshot import Finding, Grounds, PortState
 from ibexporter.model.workload import SettingsFile
 
 USER, OPERATOR = "user", "operator"
 # What stands for "not set", where only the environment can undo a file's setting. For the rest it is "".
-DEFAULTS = {
-    "NCCL_IB_DISABLE": "0",
-    "NCCL_NET": "IB",
-    "NCCL_NET_GDR_LEVEL": "PXB",
-    "NCCL_DMABUF_ENABLE": "1",
-    "UCX_TLS": "all",
-    "UCX_NET_DEVICES": "all",
-}
+DEFAULTS = {"NCCL_IB_DISABLE": "0", "UCX_TLS": "all", "UCX_NET_DEVICES": "all"}
+# No value stands for "not set": NCCL tries only the network that is named, and stops if that one fails.
+WITHOUT_DEFAULT = ("NCCL_NET",)
+# Without one of these, a stack may use every active port.
+PORT_LISTS = ("NCCL_IB_HCA", "UCX_NET_DEVICES", "MOONCAKE_DEVICE", "MC_TE_FILTERS", "MC_MS_FILTERS")
 
 
 class Case(Grounds, frozen=True):
@@ -42,7 +41,7 @@ class Case(Grounds, frozen=True):
         """The settings as the user would have typed them."""
         sources = ((name, *self.source(name)) for name in variables)
         return " ".join(
-            f"{name}={shlex.quote(value)}{f' (from {place})' * bool(place)}"
+            f"{name}={shlex.quote(value)}" + (f" (from {place})" if place else "")
             for name, value, place in sources
             if value
         )
@@ -53,9 +52,11 @@ class Case(Grounds, frozen=True):
     def carries(self, pattern: str) -> str:
         """A library that is loaded, and that the data can go through."""
         path = self.library(pattern)
-        if self.uses_nccl and not self.uses_mpi and not self.library("lib[nr]ccl-net"):
-            return ""  # NCCL uses other layers only by a plugin
         name = path.rpartition("/")[2]
+        has_plugin = self.uses_nccl and self.library("lib[nr]ccl-net")
+        if (self.uses_nccl or self.uses(profile.MOONCAKE)) and not self.uses_mpi and not has_plugin:
+            # Mooncake uses no other layer, and NCCL only by a plugin. UCX may run beside them.
+            return path if self.uses(profile.UCX) and name.startswith("libuc") else ""
         links_both = self.library("libucp") and self.library("libfabric")
         if not (links_both and self.uses_mpi) or self.uses(profile.OPEN_MPI):
             return path
@@ -92,6 +93,15 @@ class Case(Grounds, frozen=True):
     def has_mellanox(self) -> bool:
         return any(driver.startswith("mlx") for driver in self.drivers)
 
+    @property
+    def may_open_device(self) -> bool:
+        files = self.runtime.device_files
+        return files is None or any(files.values())
+
+    def names_only_dead_ports(self, is_named: Callable[[PortState], bool]) -> bool:
+        """Such a setting is right, and the other ports may lead to another network."""
+        return any(map(is_named, self.ports)) and not any(map(is_named, self.active))
+
     def port_names(self) -> str:
         return ", ".join(f"{port.id.device}:{port.id.number}" for port in self.active)
 
@@ -119,9 +129,19 @@ class Rule:
     def apply(self, case: Case) -> Finding | None:
         if not (evidence := self.test(case)):
             return None
-        actor, commands = (OPERATOR, ()) if self.needs_operator(case) else (self.actor, self.commands(case))
+        actor, commands = (OPERATOR, ()) if self.needs_operator(case) else (self.actor, self._commands(case))
         confirm = self.confirm or self.doubt(case)
         return Finding(self.code, evidence, self.fix, actor, tuple(commands), bool(confirm), confirm)
+
+    def _commands(self, case: Case) -> Sequence[str]:
+        """Where only the environment is wrong, the settings in the site's files should come back into force."""
+        runtime = case.runtime
+        kept = {name: value for name, value in runtime.environment.items() if not case.file_of(name)}
+        if kept != runtime.environment and not self.test(
+            replace(case, runtime=replace(runtime, environment=kept))
+        ):
+            case = replace(case, runtime=replace(runtime, files=()))
+        return self.commands(case)
 
 
 def rule(
@@ -140,12 +160,18 @@ def rule(
 
 
 def clear(*variables: str) -> Commands:
-    """Unsetting a variable would leave a file's setting in force."""
-    return lambda case: [
-        f"export {name}={DEFAULTS.get(name, '')}" if case.file_of(name) else f"unset {name}"
-        for name in variables
-        if case.get(name)
-    ]
+    """The lines that give these variables their defaults, as far as that is safe."""
+    return lambda case: [line for name in variables if case.get(name) and (line := _clearing(case, name))]
+
+
+def _clearing(case: Case, name: str) -> str:
+    # InfiniBand beside Ethernet is two networks, and NCCL stops if a connection mixes them.
+    if name in PORT_LISTS and len({port.info.link_layer for port in case.active}) > 1:
+        return ""
+    if not (file := case.file_of(name)):
+        return f"unset {name}"
+    # Unsetting the variable would leave the file's setting in force.
+    return "" if file.overrides or name in WITHOUT_DEFAULT else f"export {name}={DEFAULTS.get(name, '')}"
 
 
 def selects(setting: str, name: str) -> bool:

@@ -28,7 +28,7 @@ def _sees_no_device(case: Case) -> bool:
 @rule(
     "enroot was told to hide the adapters.",
     "Let enroot pass the adapters in.",
-    commands=lambda case: ["export MELLANOX_VISIBLE_DEVICES=all"],
+    commands=lambda case: ["export MELLANOX_VISIBLE_DEVICES=all"] if case.has_mellanox else [],
 )
 def enroot_hides_devices(case: Case) -> str | None:
     if _sees_no_device(case) and case.get("MELLANOX_VISIBLE_DEVICES") in ("none", "void"):

@@ -1,7 +1,6 @@
 """Causes in the MPICH family: MPICH itself, MVAPICH and Intel MPI."""
 
 import re
-from collections.abc import Sequence
 
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule
 from ibexporter.analysis.job.profile import INTEL_MPI, MPICH, MVAPICH
@@ -22,19 +21,6 @@ def _doubt_version(case: Case) -> str:
         if case.library("libdat") and case.library("libfabric")
         else ""
     )
-
-
-def _name_the_provider(case: Case) -> Sequence[str]:
-    driver = "mlx5" if "mlx5" in case.drivers else next(iter(case.drivers), "")
-    if _is_before_2019(case):
-        # With no fallback it says why it cannot start.
-        return [f"export I_MPI_FABRICS=shm:{'tmi' if driver in ('hfi1', 'qib') else 'ofa'} I_MPI_FALLBACK=0"]
-    if driver == "efa":
-        return ["export FI_PROVIDER=efa I_MPI_OFI_LIBRARY_INTERNAL=0"]
-    # Naming a provider that cannot start would stop the job.
-    provider = "mlx" if driver == "mlx5" else "psm2" if driver == "hfi1" else "verbs"
-    needed = {"mlx": "libucp", "psm2": "libpsm2", "verbs": "libibverbs"}[provider]
-    return [f"export FI_PROVIDER={provider}"] * bool(case.library(needed))
 
 
 @rule(
@@ -91,11 +77,11 @@ def mvapich_hca_unmatched(case: Case) -> str | None:
     return None
 
 
+# Intel MPI has tried its RDMA providers in vain. A line that names one would only stop the job.
 @rule(
     "Intel MPI found no RDMA provider, and settled on sockets.",
-    "Check that FI_PROVIDER_PATH holds the adapter's provider, and name it: mlx, which needs UCX installed, psm2 for "
+    "Check that FI_PROVIDER_PATH holds the adapter's provider: mlx, which needs UCX installed, psm2 for "
     "Omni-Path, efa from AWS's own libfabric, or else verbs. Before 2019, Omni-Path needs tmi.conf, or TMI_CONFIG.",
-    commands=_name_the_provider,
     confirm="I_MPI_DEBUG=4 mpirun ...",
 )
 def intel_mpi_socket_provider(case: Case) -> str | None:

@@ -1,6 +1,7 @@
 """Causes in NCCL, RCCL and PyTorch."""
 
 import re
+from functools import partial
 
 from ibexporter.analysis.job.causes.case import Case, clear, rule
 from ibexporter.model.snapshot import PortState
@@ -31,13 +32,22 @@ def nccl_ib_disabled(case: Case) -> str | None:
     return f"The ranks have {case.show('NCCL_IB_DISABLE')}." if case.uses_nccl and is_set else None
 
 
-@rule("NCCL_NET asks for sockets.", "Remove the setting.", commands=clear("NCCL_NET"))
+@rule(
+    "NCCL_NET asks for sockets.",
+    "Remove the setting. If it is in a file, delete it there: no value undoes it.",
+    commands=clear("NCCL_NET"),
+)
 def nccl_forced_sockets(case: Case) -> str | None:
     is_set = case.get("NCCL_NET").lower() == "socket"
     return f"The ranks have {case.show('NCCL_NET')}." if case.uses_nccl and is_set else None
 
 
-@rule("NCCL_IB_HCA matches no active port.", "Correct or remove the setting.", commands=clear("NCCL_IB_HCA"))
+@rule(
+    "NCCL_IB_HCA matches no active port.",
+    "Name the compute fabric's ports, or remove the setting. If the ports that it names are down, repair them.",
+    commands=clear("NCCL_IB_HCA"),
+    needs_operator=lambda case: case.names_only_dead_ports(partial(hca_selects, case.get("NCCL_IB_HCA"))),
+)
 def nccl_hca_unmatched(case: Case) -> str | None:
     setting = case.get("NCCL_IB_HCA")
     if (

@@ -1,10 +1,10 @@
 """Causes in Open MPI."""
 
-import re
 from collections.abc import Sequence
 
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
-from ibexporter.analysis.job.profile import OPEN_MPI
+from ibexporter.analysis.job.causes.host import no_verbs_provider
+from ibexporter.analysis.job.profile import OPEN_MPI, is_under
 
 PML, BTL, MTL = "OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"
 # The ways in which Open MPI reaches each adapter by itself. UCX is its way to the rest.
@@ -12,7 +12,11 @@ MTLS = {"efa": ("ofi",), "hfi1": ("psm2", "ofi"), "qib": ("psm",)}
 BUILT_WITH = {"efa": "libfabric", "hfi1": "PSM2", "qib": "PSM, which only Open MPI 4 and older have"}
 THROUGH_LIBFABRIC = ("irdma", "erdma", "siw", "rxe")
 
-_OFI = ("export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi", "export FI_PROVIDER=verbs,ofi_rxm")
+CONDA_DIRECTORIES = ("(ana|mini|bio)?conda", "(micro)?mamba", "(mini|mamba)forge", "pixi")
+
+# The PML cm would send even a node's own messages through libfabric's verbs provider. With ob1, shared memory stays,
+# and so does TCP in case libfabric cannot start. Mode 2 lets the BTL ofi carry messages.
+_OFI = (f"export {PML}=ob1 {BTL}=^uct,openib {BTL}_ofi_mode=2",)
 # Soft-RoCE cannot make queues as long as libfabric's defaults.
 _SHORT_QUEUES = (
     "export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_USE_SRX=0",
@@ -28,13 +32,30 @@ def _needs_telling(case: Case) -> bool:
     return bool(case.active) and not case.has_mellanox and not _own_mtls(case)
 
 
-def _choose_a_path(case: Case) -> Sequence[str]:
-    """Only one that the ranks have loaded: naming another would stop the job."""
-    if not _needs_telling(case):
+def _needed_layer(case: Case) -> str:
+    """The library through which Open MPI must be told to reach this adapter, if the ranks have loaded it."""
+    if not (case.uses(OPEN_MPI) and _needs_telling(case)):
+        return ""
+    is_iwarp = any(port.device.is_iwarp for port in case.active)
+    if case.library("libucp") and not is_iwarp and set(case.drivers).isdisjoint(THROUGH_LIBFABRIC):
+        return "libucp"
+    return "libfabric" if case.library("libfabric") else ""
+
+
+def choose_a_path(case: Case) -> Sequence[str]:
+    """Only one that the ranks show to be there: naming another would stop the job."""
+    layer = _needed_layer(case)
+    # libibverbs loads its providers only once it is asked for a device, so to have none at all says nothing.
+    lacks_provider = case.library(r"lib\w+-rdmav") and no_verbs_provider.test(case)
+    if not case.may_open_device or not case.library("libibverbs") or lacks_provider:
         return ()
-    if case.library("libucp") and set(case.drivers).isdisjoint(THROUGH_LIBFABRIC):
-        return ("export OMPI_MCA_pml=ucx",)
-    return (*_OFI, *_SHORT_QUEUES * ("rxe" in case.drivers)) if case.library("libfabric") else ()
+    if layer == "libfabric":
+        return (*_OFI, *_SHORT_QUEUES) if case.drivers == ["rxe"] else _OFI
+    return (f"export {PML}=ucx",) if layer and case.library("libuct_ib") else ()
+
+
+def _asks_for_ofi(case: Case) -> bool:
+    return case.get(f"{BTL}_ofi_mode") in ("1", "2") and selects(case.get(BTL), "ofi")
 
 
 def _asks_for_openib(case: Case) -> bool:
@@ -46,7 +67,7 @@ def _asks_for_openib(case: Case) -> bool:
 def _to_blame(case: Case) -> list[str]:
     """The settings that bar every way to the adapter, if any do."""
     pml, mtl = case.get(PML), case.get(MTL)
-    if not case.uses(OPEN_MPI) or _asks_for_openib(case):
+    if not case.uses(OPEN_MPI) or _asks_for_openib(case) or _asks_for_ofi(case):
         return []
     own = _own_mtls(case)
     has_cm = selects(pml, "cm") and any(selects(mtl, name) for name in own or ["ofi"])
@@ -55,13 +76,21 @@ def _to_blame(case: Case) -> list[str]:
     if has_ucx or (has_cm and not (case.has_mellanox and pml.startswith("^"))):
         return []
     # A list of what to leave out, as packages have, bars nothing that matters here.
-    return [PML] * bool(pml) + [BTL] * (not case.get(BTL).startswith("^")) + [MTL] * (not case.has_mellanox)
+    blamed = {PML: pml, BTL: not case.get(BTL).startswith("^"), MTL: not case.has_mellanox}
+    return [name for name, is_blamed in blamed.items() if is_blamed]
+
+
+def _leave_tcp(case: Case) -> Sequence[str]:
+    """The path's own lines replace the settings. Clearing the MTL's too could hand the job to the PML cm."""
+    if path := choose_a_path(case):
+        return path
+    return () if _needs_telling(case) else clear(*_to_blame(case))(case)
 
 
 @rule(
     "Open MPI's settings leave it only TCP.",
     "Remove the settings, also from mpirun's --mca options. The environment overrides a file.",
-    commands=lambda case: [*clear(*_to_blame(case))(case), *_choose_a_path(case)],
+    commands=_leave_tcp,
     needs_operator=lambda case: any(
         (file := case.file_of(name)) and file.overrides for name in _to_blame(case)
     ),
@@ -74,7 +103,7 @@ def openmpi_forced_tcp(case: Case) -> str | None:
 @rule(
     "Open MPI has not picked this kind of adapter by itself.",
     "Choose the RDMA path yourself. The operator can make it the default in openmpi-mca-params.conf.",
-    commands=_choose_a_path,
+    commands=choose_a_path,
     confirm="mpirun --mca pml_base_verbose 10 --mca mtl_base_verbose 10 ...",
 )
 def openmpi_prefers_tcp(case: Case) -> str | None:
@@ -82,8 +111,9 @@ def openmpi_prefers_tcp(case: Case) -> str | None:
         case.get(PML) in ("ucx", "cm")
         or case.get("OMPI_MCA_opal_common_ucx_devices")
         or _asks_for_openib(case)
+        or _asks_for_ofi(case)
     )
-    if case.uses(OPEN_MPI) and not has_chosen and _choose_a_path(case):
+    if not has_chosen and _needed_layer(case):
         return (
             f"Open MPI ranks UCX above TCP only on mlx adapters, and this one is {' or '.join(case.drivers)}."
         )
@@ -96,7 +126,7 @@ def openmpi_prefers_tcp(case: Case) -> str | None:
     confirm="ompi_info | grep 'pml: ucx'; ucx_info -v",
 )
 def conda_openmpi(case: Case) -> str | None:
-    is_conda = re.search("conda|mamba|miniforge|/envs/", case.mpi)
+    is_conda = is_under(case.mpi, *CONDA_DIRECTORIES)
     if case.uses(OPEN_MPI) and is_conda and not case.library("libucp") and not _own_mtls(case):
         return f"The ranks use {case.mpi}, and have not loaded UCX."
     return None
@@ -105,7 +135,14 @@ def conda_openmpi(case: Case) -> str | None:
 def _mend_openib(case: Case) -> Sequence[str]:
     on_infiniband = any(port.info.is_infiniband for port in case.active)
     name, value = ("allow_ib", "1") if on_infiniband else ("cpc_include", "rdmacm")
-    return [f"export {BTL}_openib_{name}={value}"] * (not case.get(f"{BTL}_openib_{name}"))
+    can_connect = on_infiniband or any(
+        port.info.has_ip_gid for port in case.active
+    )  # rdmacm needs an address
+    return (
+        [f"export {BTL}_openib_{name}={value}"]
+        if can_connect and not case.get(f"{BTL}_openib_{name}")
+        else []
+    )
 
 
 @rule(

@@ -4,9 +4,11 @@ import re
 import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
-from ibexporter.analysis.job.profile import OPEN_MPI, ucx_allows
+from ibexporter.analysis.job.causes.openmpi import choose_a_path
+from ibexporter.analysis.job.profile import ucx_allows
 from ibexporter.model.snapshot import PortState
 
 # The names by which UCX_TLS can choose each transport.
@@ -82,11 +84,12 @@ def ucx_forced_tcp(case: Case) -> str | None:
 @rule(
     "UCX_NET_DEVICES names no active RDMA port. An IP interface such as ib0 means TCP.",
     "Name each RDMA port in full, as in mlx5_0:1, or remove the setting. UCX takes no globs, and needs the port's "
-    "number before version 1.21.",
+    "number before version 1.21. If the ports that it names are down, repair them.",
     commands=_name_ports,
     doubt=lambda case: (
-        "ucx_info -v" * any(ucx_selects(case.get("UCX_NET_DEVICES"), port) for port in case.active)
+        "ucx_info -v" if any(ucx_selects(case.get("UCX_NET_DEVICES"), port) for port in case.active) else ""
     ),
+    needs_operator=lambda case: case.names_only_dead_ports(partial(ucx_selects, case.get("UCX_NET_DEVICES"))),
 )
 def ucx_devices_unmatched(case: Case) -> str | None:
     setting = case.get("UCX_NET_DEVICES")
@@ -101,40 +104,49 @@ def ucx_devices_unmatched(case: Case) -> str | None:
     return f"{case.show('UCX_NET_DEVICES')} matches none of {case.port_names()}."
 
 
+def _barring_providers(case: Case) -> list[str]:
+    """The variables that leave libfabric no provider for the adapter."""
+    usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
+    return [
+        variable
+        for variable in PROVIDER_VARIABLES
+        if usable and not any(selects(case.get(variable).lower().replace(";", ","), name) for name in usable)
+    ]
+
+
 @rule(
     "libfabric is allowed no provider that drives this adapter.",
     "Remove the setting, or name an RDMA provider such as verbs.",
-    commands=clear(*PROVIDER_VARIABLES),
+    commands=lambda case: [*clear(*_barring_providers(case))(case), *choose_a_path(case)],
 )
 def libfabric_forced_tcp(case: Case) -> str | None:
-    usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
-    for variable in PROVIDER_VARIABLES:
-        setting = case.get(variable).lower().replace(";", ",")
-        if usable and not any(selects(setting, name) for name in usable) and case.carries("libfabric"):
-            return f"The ranks have {case.show(variable)}."
-    return None
+    shown = case.show(*_barring_providers(case))
+    return f"The ranks have {shown}." if shown and case.carries("libfabric") else None
+
+
+def _unmatched_devices(case: Case) -> dict[str, list[str]]:
+    """Each variable that names no active device, with the names that it could have."""
+    names = {"FI_VERBS_DEVICE_NAME": [port.id.device for port in case.active]}
+    if not case.has_own_network:  # a pod has interfaces of its own
+        names["FI_VERBS_IFACE"] = [netdev for port in case.active for netdev in port.info.netdevs]
+    return {
+        variable: known
+        for variable, known in names.items()
+        if known
+        and not any(name.lower().startswith(tuple(case.get(variable).lower().split(","))) for name in known)
+    }
 
 
 @rule(
     "libfabric's verbs provider is pointed at a device that is not there.",
     "Correct or remove the setting.",
-    commands=clear("FI_VERBS_IFACE", "FI_VERBS_DEVICE_NAME"),
+    commands=lambda case: clear(*_unmatched_devices(case))(case),
 )
 def libfabric_device_unmatched(case: Case) -> str | None:
-    names = {
-        "FI_VERBS_IFACE": [netdev for port in case.active for netdev in port.info.netdevs],
-        "FI_VERBS_DEVICE_NAME": [port.id.device for port in case.active],
-    }
-    for variable, known in names.items():
-        setting = case.get(variable)
-        if (
-            setting
-            and known
-            and case.carries("libfabric")
-            and not any(name.lower().startswith(tuple(setting.lower().split(","))) for name in known)
-        ):
-            return f"{case.show(variable)} matches none of {', '.join(known)}."
-    return None
+    unmatched = _unmatched_devices(case) if case.carries("libfabric") else {}
+    return " ".join(
+        f"{case.show(name)} matches none of {', '.join(known)}." for name, known in unmatched.items()
+    )
 
 
 @rule("PSM3 is told to use sockets.", "Remove the setting.", commands=clear("PSM3_HAL"))
@@ -146,10 +158,7 @@ def psm3_forced_sockets(case: Case) -> str | None:
 @rule(
     "UCX does not drive iWARP adapters.",
     "Use an MPI that goes through libfabric's verbs provider.",
-    commands=lambda case: (
-        ["export OMPI_MCA_pml=cm OMPI_MCA_mtl=ofi FI_PROVIDER=verbs,ofi_rxm"]
-        * bool(case.uses(OPEN_MPI) and case.library("libfabric"))
-    ),
+    commands=choose_a_path,
     confirm="ucx_info -d",
 )
 def ucx_skips_iwarp(case: Case) -> str | None:
@@ -160,7 +169,8 @@ def ucx_skips_iwarp(case: Case) -> str | None:
 
 @rule(
     "This UCX was built without verbs.",
-    "Use a UCX with verbs (in Spack: ucx +verbs +rc +ud +dc; in packages: ucx-ib).",
+    "Use a UCX with verbs (in Spack: ucx +verbs +rc +ud +dc; in packages: ucx-ib). A wheel's own UCX needs "
+    "rdma-core installed where the job runs.",
     OPERATOR,
     confirm="ucx_info -d",
 )
