@@ -26,6 +26,7 @@ mount -t tmpfs none /dev/shm
 if [ -d /etc/openmpi ]; then cp -r /etc/openmpi /run; mount --bind /run/openmpi /etc/openmpi; fi
 """
 UNSETTLED = (None, "idle", "unknown")
+MESSAGE_BYTES = 1 << 18  # as in mpi_rank.py
 
 
 def namespace(pid, kind):
@@ -46,7 +47,19 @@ class Cluster:
         assert own not in (None, namespace("self", kind))
         return {int(p.name) for p in Path("/proc").glob("[0-9]*") if namespace(p.name, kind) == own}
 
-    def run(self, *lines):
+    def _bytes(self):
+        """What n1 has sent to itself, and to others."""
+        rows = Path(f"/proc/{self.bed.daemon.process.pid}/net/dev").read_text().splitlines()[2:]
+        sent = {row.split()[0]: int(row.split()[9]) for row in rows}
+        return sent.pop("lo:"), sum(sent.values())
+
+    def _check_shared_memory(self):
+        """While messages go to n2, those between n1's two ranks do not cross its loopback."""
+        own, others = self._bytes()
+        wait_for(lambda: self._bytes()[1] - others > 4 * MESSAGE_BYTES, seconds=60)
+        assert self._bytes()[0] - own < MESSAGE_BYTES, "the ranks on one node talk over TCP"
+
+    def run(self, *lines, on_shared_memory=False):
         """The report on a job script once it has a verdict."""
         job_id, others = next(self._ids), self._sharing("user")
         script = "\n".join(["hostname n1", *lines])
@@ -66,6 +79,8 @@ class Cluster:
             arguments = ("job", job_id, "--json", "--path.socket", self.bed.socket)
             report = json.loads(daemon.run(*arguments, prefix=self.bed.inside).stdout)
             print(report["verdict"], *report["causes"], sep="\n")
+            if on_shared_memory:
+                self._check_shared_memory()
             return report
         finally:
             wait_for(lambda: not self._end(self._sharing("user") - others))

@@ -1,4 +1,4 @@
-"""Each returns the shell line that starts two ranks, on n1 and n2."""
+"""Each returns the shell line that starts a job on n1 and n2. An MPI gets two ranks on n1."""
 
 import shlex
 import sys
@@ -9,19 +9,19 @@ from tests.support.testbed import N2
 
 HERE = Path(__file__).parent
 AGENT = shlex.quote(str(HERE / "agent"))
-HOSTS = "n1,n2.lab"
+HOSTS = "n1:2,n2.lab:1"
 HYDRA = f"-launcher ssh -launcher-exec {AGENT} -hosts {HOSTS}"
-OPEN_MPI = f"--allow-run-as-root --bind-to none --host n1,{N2}"
+OPEN_MPI = f"--allow-run-as-root --bind-to none --host n1:2,{N2}"
 
 
 def _mpi(prefix, launcher, options, library):
     rank = shlex.join([sys.executable, "-IS", str(HERE / "mpi_rank.py"), str(library)])
-    return f"{shlex.quote(str(prefix / 'bin' / launcher))} {options} -n 2 {rank}"
+    return f"{shlex.quote(str(prefix / 'bin' / launcher))} {options} -n 3 {rank}"
 
 
 def intel_mpi(options):
     prefix = install.pypi("impi-rt==2021.19.3", "modified-libfabric==2.6.14")
-    options = f"-bootstrap ssh -bootstrap-exec {AGENT} -hosts {HOSTS} -ppn 1 {options}"
+    options = f"-bootstrap ssh -bootstrap-exec {AGENT} -hosts {HOSTS} -ppn 2 {options}"
     settings = f"I_MPI_PIN=0 FI_PROVIDER_PATH={shlex.quote(str(prefix / 'lib/libfabric'))}"
     return f"{settings} {_mpi(prefix, 'mpiexec.hydra', options, prefix / 'lib/libmpi.so.12')}"
 

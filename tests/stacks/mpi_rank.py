@@ -1,4 +1,4 @@
-"""Two ranks take turns to broadcast, through the libmpi named. They sleep where MPI would spin."""
+"""The first and the third rank take turns to broadcast through the libmpi named. All sleep where MPI would spin."""
 
 import ctypes
 import itertools
@@ -14,7 +14,7 @@ else:
 mpi.MPI_Init(None, None)
 data, status = ctypes.create_string_buffer(1 << 18), ctypes.create_string_buffer(64)
 request, done = ctypes.c_void_p(), ctypes.c_int()
-for root in itertools.cycle((0, 1)):
+for root in itertools.cycle((0, 2)):
     mpi.MPI_Ibcast(data, len(data), byte, root, world, ctypes.byref(request))
     while mpi.MPI_Test(ctypes.byref(request), ctypes.byref(done), status) == 0 and not done:
         time.sleep(0.002)

@@ -77,14 +77,16 @@ def test_a_setting_is_named_and_its_fix_removes_it(cluster, stack, cause, settin
     report = cluster.run(*script, stack(options))
     assert main_cause(report) == cause
     assert evidence in report["causes"][0]["evidence"]
-    assert main_cause(cluster.run(*script, *report["causes"][0]["commands"], stack(""))) == NO_DEVICE
+    fixed = cluster.run(*script, *report["causes"][0]["commands"], stack(""), on_shared_memory=True)
+    assert main_cause(fixed) == NO_DEVICE
 
 
 def test_debian_turns_ucx_off_in_its_own_file(cluster):
     report = cluster.run(debian_openmpi(""))
     assert main_cause(report) == "openmpi_forced_tcp"
     assert "/etc/openmpi/openmpi-mca-params.conf:" in report["causes"][0]["evidence"]
-    assert main_cause(cluster.run(*report["causes"][0]["commands"], debian_openmpi(""))) == NO_DEVICE
+    fixed = cluster.run(*report["causes"][0]["commands"], debian_openmpi(""), on_shared_memory=True)
+    assert main_cause(fixed) == NO_DEVICE
 
 
 def test_gloo_is_on_tcp_by_design(cluster):
