@@ -34,7 +34,7 @@ Status = Literal["ok", "warn", "fail"]
 DAT_FILES = ("/etc/dat.conf", "/etc/rdma/dat.conf")
 UNIT_FILES = tuple(f"{top}/systemd/system/ibexporter.service" for top in ("/etc", "/lib", "/usr/lib"))
 # No program is running yet, so the settings are judged as if it might use anything.
-ANY_STACK = (profile.OPEN_MPI, profile.INTEL_MPI, profile.MVAPICH, profile.NCCL)
+ANY_STACK = (profile.OPEN_MPI, profile.INTEL_MPI, profile.MVAPICH, profile.NCCL, profile.MOONCAKE)
 ANY_LIBRARY = tuple(
     f"/{name}.so"
     for name in ["libucp", "libfabric", "libpsm2", "libdat2", "libnccl-net", "mca_btl_openib", "libcuda"]

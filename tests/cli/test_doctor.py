@@ -215,3 +215,12 @@ def test_a_bad_gid_index(tree):
 def test_a_setting_that_only_an_old_intel_mpi_obeys_is_a_warning(tree, setting):
     tree.device()
     assert next(iter(setting)) in complaints(tree, **setting)["warn", "settings"]
+
+
+@pytest.mark.parametrize("variables", [{b"MC_FORCE_TCP": b"0"}, {b"MOONCAKE_DEVICE": b"mlx5_9"}])
+def test_mooncakes_settings(tree, node, variables):
+    tree.device()
+    for given, status in (({}, "ok"), (variables, "fail")):
+        assert [c.status for c in checks.environment(node.sample(), given) if c.topic == "settings"] == [
+            status
+        ]
