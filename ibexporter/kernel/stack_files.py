@@ -1,5 +1,6 @@
 """The configuration files that Open MPI, UCX and NCCL read. Only allow-listed keys leave them."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -17,12 +18,20 @@ FILE_LIMIT, PATH_LIMIT, VALUE_LIMIT = 256 << 10, 1024, 512
 MOST_LINKS = 8
 OPEN_MPI, UCX, NCCL = "OMPI_MCA_", "UCX_", "NCCL_"
 
-_SETTINGS = {
-    OPEN_MPI: re.compile(r"\s*(?:--?mca\s+)?(\w+)(?:\s*=|\s)\s*(.*?)\s*"),
-    UCX: re.compile(r"\s*(\w+)\s*[=:]\s*(.*?)(?:\s+;.*)?\s*"),
-    NCCL: re.compile(r"(\w+)=(.*?)\s*"),
-}
-_UCX_FILTER = re.compile(r"\s*(CPU vendor|CPU model|DMI product)", re.IGNORECASE)
+# Open MPI reads tokens, not lines: it skips what it does not know, and a word takes the next token with it.
+_OPEN_MPI_TOKEN = re.compile(
+    rb"""(?:\#|//).*\n | /\*(?s:.*?)(?:\*/|\Z)
+    | --?mca[ \t]+(?P<option>[\w.-]+)[ \t]+(?P<argument>'.*'(?=[ \t])|".*"(?=[ \t])|[^ \t\n]+)
+    | (?P<name>[\w.-]+)[ \t\f\v]*(?:=[ \t\f\v]*(?P<value>.*)|[\w.-]*)
+    | =.*""",
+    re.VERBOSE,
+)
+# UCX reads 199 bytes at a time, and takes the rest of a longer line for the next one.
+_UCX_LINE = re.compile(rb".{0,198}\n|.{1,199}")
+_UCX_FILTERS = (b"CPU vendor", b"CPU model", b"Product name")
+
+# A name, its value and its line.
+_Setting = tuple[bytes, bytes, int]
 
 
 def candidates(mapped: Sequence[str], variables: Mapping[str, str], directory: str) -> Iterator[SettingsFile]:
@@ -62,18 +71,54 @@ def _open_mpi_settings(library: str, prefix: str | None) -> str:
     return f"{prefix or os.path.dirname(os.path.dirname(library))}/etc"
 
 
+def _open_mpi_lines(data: bytes) -> Iterator[_Setting]:
+    # Lines are capped, because a search of a long one could take quadratic time.
+    data = b"\n".join(line[: 2 * VALUE_LIMIT] for line in data.split(b"\n"))
+    number, position = 1, 0
+    for token in _OPEN_MPI_TOKEN.finditer(data):
+        number += data.count(b"\n", position, token.start())
+        position = token.start()
+        if token["option"]:
+            yield OPEN_MPI.encode() + token["option"], token["argument"].strip(b"'\""), number
+        elif token["value"] is not None:
+            yield OPEN_MPI.encode() + token["name"], token["value"].rstrip(b" \t"), number
+
+
+def _ucx_lines(data: bytes) -> Iterator[_Setting]:
+    name, is_filtered, number = b"", False, 1
+    for line in _UCX_LINE.findall(data.removeprefix(codecs.BOM_UTF8)):
+        text, value = line.strip(), None
+        if not text or text.startswith((b"#", b";")):
+            pass
+        elif name and line[:1].isspace():  # An indented line replaces the value of the setting above it.
+            value = text
+        elif text.startswith(b"["):
+            if b"]" in text:
+                name, is_filtered = b"", False
+        elif match := re.match(rb"([^=:]*)[=:](.*)", re.split(rb"\s;", text)[0]):
+            name, value = match[1].strip(), match[2].strip()
+            is_filtered |= name in _UCX_FILTERS  # The rest of the section applies only to some machines.
+        if value is not None and not is_filtered:
+            yield name, value, number
+        number += line.count(b"\n")
+
+
+def _nccl_lines(data: bytes) -> Iterator[_Setting]:
+    """NCCL trims nothing. The lines come last to first, because its first setting of a name counts."""
+    for number, line in reversed(list(enumerate(data.split(b"\n"), start=1))):
+        name, equals, value = line.partition(b"=")
+        if equals:
+            yield name, value, number
+
+
 def parse(prefix: str, data: bytes) -> dict[str, tuple[str, int]]:
-    found: dict[str, tuple[str, int]] = {}
-    is_filtered = False
-    for number, line in enumerate(decode(data).split("\n"), start=1):
-        if prefix == UCX:  # a section with a filter applies only to some machines
-            is_filtered = bool(_UCX_FILTER.match(line)) or (is_filtered and not line.lstrip().startswith("["))
-        if match := not is_filtered and len(line) <= 2 * VALUE_LIMIT and _SETTINGS[prefix].fullmatch(line):
-            name = prefix + match[1] if prefix == OPEN_MPI else match[1]
-            is_settled = prefix == NCCL and name in found  # its first line counts, and the others' last
-            if name.startswith(prefix) and name.encode() in allowlist.VARIABLES and not is_settled:
-                found[name] = match[2][:VALUE_LIMIT], number
-    return found
+    """Each value as the stack's own parser has it, mistakes included, with its line."""
+    lines = {OPEN_MPI: _open_mpi_lines, UCX: _ucx_lines, NCCL: _nccl_lines}[prefix]
+    return {
+        name.decode(): (decode(value)[:VALUE_LIMIT], number)
+        for name, value, number in lines(data)
+        if name in allowlist.VARIABLES and name.startswith(prefix.encode())
+    }
 
 
 def read(file: SettingsFile, locate: Callable[[str], int | None]) -> SettingsFile | None:
