@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ibexporter import config
+from ibexporter import config, tls
 from ibexporter.errors import UsageError
 from ibexporter.model.records import Record
 
@@ -75,7 +75,7 @@ def _read_secret(key: str, path: str) -> str:
 
 def _tls(settings: config.Prometheus) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=settings.ca_file or None)
+        context = tls.client_context(settings.ca_file)
         if settings.cert_file:
             context.load_cert_chain(settings.cert_file, settings.key_file or None, password="")
     except OSError as error:

@@ -20,6 +20,8 @@ WORKLOAD_LABELS = (
     "volcano.sh/job-name",
     "kueue.x-k8s.io/pod-group-name",
 )
+# A LeaderWorkerSet's replicas start, connect and fail apart, so each is a job.
+REPLICA_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 
@@ -75,6 +77,8 @@ def member(pod: Pod) -> Member:
         (owner for owner in about.owner_references if owner.controller and owner.kind != "Node"), None
     )
     workload = next(filter(None, map(about.labels.get, WORKLOAD_LABELS)), "")
+    if workload and (replica := about.labels.get(REPLICA_LABEL)):
+        workload = f"{workload}-{replica}"
     have_siblings = (
         bool(workload) or INDEX_ANNOTATION in about.annotations or bool(owner and owner.kind == "StatefulSet")
     )
