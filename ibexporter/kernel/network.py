@@ -78,15 +78,17 @@ class Network:
             links = self._route.dump(GET_LINK, bytes(_LINK.size))
             self._addresses = parse_addresses(links, self._route.dump(GET_ADDRESS, bytes(_ADDRESS.size)))
             self._sources = sources
-        remotes = {s.remote for s in everything}
+        listeners = [s for s in everything if s.listening]
+        remotes = {s.remote for s in everything + closed}
         local = {remote for remote in remotes if remote in self._addresses or _is_loopback(remote)}
         return NetworkReading(
             time=now,
             addresses=self._addresses,
             sockets=[s for s in everything if not s.listening and s.remote not in local],
-            listening_ports=frozenset(s.local_port for s in everything if s.listening),
-            closed=closed,
+            listening_ports=frozenset(s.local_port for s in listeners),
+            closed=[s for s in closed if s.remote not in local],
             overflowed=overflowed,
+            listeners=listeners,
         )
 
 

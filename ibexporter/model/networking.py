@@ -33,3 +33,4 @@ class NetworkReading(Record, frozen=True):
     listening_ports: frozenset[int]
     closed: list[Socket]
     overflowed: bool = False
+    listeners: list[Socket] = []

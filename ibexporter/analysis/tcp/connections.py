@@ -1,7 +1,7 @@
 """Counts each socket's bytes once, for the job that owns it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,10 @@ REMEMBER_SECONDS = 30
 # How long a socket that only its cgroup names may wait for its process to be read.
 ROLE_PATIENCE = 8
 MOST_INTERFACES = 16
+# The kernel counts a byte for each.
+SYN_AND_FIN_BYTES = 2
+# A socket that is shut down leaves the dumps, but its close event waits for its descriptor. This many are awaited.
+MOST_AWAITED = 10_000
 
 
 class TcpAccount:
@@ -50,7 +54,8 @@ class TcpAccount:
 
     def take_recent(self, role: Role) -> Exchange:
         taken = self.recent[role].take()
-        self.rank_bytes += taken.bytes * (role is Role.RANK)
+        if role is Role.RANK:
+            self.rank_bytes += taken.bytes
         return taken
 
 
@@ -64,7 +69,7 @@ class _Route(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Connection:
+class Connection:
     socket: Socket
     first_seen: float
     last_seen: float
@@ -73,6 +78,7 @@ class _Connection:
     received: int = 0
     segments: int = 0
     inherited: bool = False
+    is_closed: bool = False
     earlier: int = 0  # bytes from before the first dump, until it is known whether they went to a peer
     account: TcpAccount | None = None
     role: Role | None = None
@@ -83,11 +89,17 @@ class TcpLedger:
     """For one network namespace."""
 
     def __init__(self) -> None:
-        self._connections: dict[int, _Connection] = {}
+        self._connections: dict[int, Connection] = {}
         self._time: float | None = None
         self._next_purge = -math.inf
+        self._awaited: dict[int, None] = {}  # The cookies of forgotten sockets, oldest first.
 
-    def update(self, reading: NetworkReading, lookup: Lookup, around: Surroundings) -> None:
+    @property
+    def connections(self) -> Collection[Connection]:
+        return self._connections.values()
+
+    def update(self, reading: NetworkReading, lookup: Lookup, around: Surroundings) -> list[Connection]:
+        """Returns the connections that have just closed with no known owner."""
         now = reading.time
         is_first = self._time is None
         seconds, self._time = now - (self._time or now), now
@@ -97,17 +109,20 @@ class TcpLedger:
             if connection:
                 connection.socket, connection.last_seen = socket, now
             elif is_first:
-                connections[socket.cookie] = _Connection(
+                connections[socket.cookie] = Connection(
                     socket, now, now, socket.sent, socket.received, socket.segments, True
                 )
             else:
-                connections[socket.cookie] = _Connection(socket, now, now)
+                connections[socket.cookie] = Connection(socket, now, now)
+        closed = []
         for final in reading.closed:
             if connection := connections.get(final.cookie):
-                connection.socket = _with_final_counts(connection.socket, final)
-        if now >= self._next_purge:
-            self._next_purge = now + REMEMBER_SECONDS / 3
-            self._connections = {k: c for k, c in connections.items() if now - c.last_seen < REMEMBER_SECONDS}
+                connection.socket, connection.is_closed = _with_final_counts(connection.socket, final), True
+                closed.append(connection)
+            elif final.cookie in self._awaited:
+                del self._awaited[final.cookie]
+            elif not is_first:
+                closed.append(Connection(final, now, now))
 
         for connection in connections.values():
             socket = connection.socket
@@ -122,8 +137,24 @@ class TcpLedger:
                 if route:
                     _count(connection, connection.account, route, seconds)
 
+        if now >= self._next_purge:
+            self._purge(now)
+        return [
+            c
+            for c in closed
+            if not (c.account or c.inherited) and c.socket.sent + c.socket.received > SYN_AND_FIN_BYTES
+        ]
+
+    def _purge(self, now: float) -> None:
+        self._next_purge = now + REMEMBER_SECONDS / 3
+        for cookie in [k for k, c in self._connections.items() if now - c.last_seen >= REMEMBER_SECONDS]:
+            if not self._connections.pop(cookie).is_closed:
+                self._awaited[cookie] = None
+        if len(self._awaited) > MOST_AWAITED:
+            self._awaited = dict.fromkeys(list(self._awaited)[-MOST_AWAITED:])
+
     @staticmethod
-    def _find_owner(connection: _Connection, lookup: Lookup) -> bool:
+    def _find_owner(connection: Connection, lookup: Lookup) -> bool:
         """Returns whether its job has just become known."""
         account, role = lookup(connection.socket)
         is_news = bool(account) and not connection.account
@@ -138,12 +169,14 @@ class TcpLedger:
         return is_news
 
 
-def _route(connection: _Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
+def _route(connection: Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
     """Where a connection's bytes belong. None if it is too early to say."""
     socket, age = connection.socket, now - connection.first_seen
-    if socket.sent + socket.received <= max(2, connection.sent + connection.received - connection.earlier):
+    if socket.sent + socket.received <= max(
+        SYN_AND_FIN_BYTES, connection.sent + connection.received - connection.earlier
+    ):
         connection.earlier = 0
-        return None  # nothing new, or only SYN and FIN, which count as a byte each
+        return None  # nothing new, or only SYN and FIN
     is_peer = account.peers.includes(
         socket, age, socket.sent + socket.received - connection.sent - connection.received, around
     )
@@ -160,7 +193,7 @@ def _route(connection: _Connection, account: TcpAccount, now: float, around: Sur
     return route
 
 
-def _count(connection: _Connection, account: TcpAccount, route: _Route, seconds: float) -> None:
+def _count(connection: Connection, account: TcpAccount, route: _Route, seconds: float) -> None:
     socket = connection.socket
     sent, received = socket.sent - connection.sent, socket.received - connection.received
     if sent < 0 or received < 0:
@@ -173,7 +206,8 @@ def _count(connection: _Connection, account: TcpAccount, route: _Route, seconds:
     total[TX] += sent
     total[RX] += received
     if connection.earlier:
-        account.earlier_rank_bytes += connection.earlier * (exchange is account.recent[Role.RANK])
+        if exchange is account.recent[Role.RANK]:
+            account.earlier_rank_bytes += connection.earlier
         connection.earlier = 0
     if exchange:
         exchange.count(sent + received, segments, seconds)

@@ -133,6 +133,25 @@ class Peers:
         behaves = remote in self.addresses or self._behaves_as_peer(socket, age, fresh, around)
         return self._add(remote, is_final=is_named) if behaves else behaves
 
+    def is_known(self, socket: Socket, around: Surroundings) -> bool | None:
+        """Like `includes`, but it learns nothing from the socket. None until the address has been looked up."""
+        remote = socket.remote
+        if remote in self.addresses or (not around.is_service(socket) and around.site.in_subnets(remote)):
+            return True
+        if not self._hosts or self.spans_nodes is False:
+            return False
+        name = around.name_of(remote, socket.sent + socket.received)
+        return None if name is None else self._lists(name, around)
+
+    def excludes(self, socket: Socket, around: Surroundings) -> bool:
+        """Whether the far end is known to be none of the job's nodes."""
+        if socket.remote in self.addresses:
+            return False
+        if self.spans_nodes is False:
+            return True
+        name, own_name = (around.names.get(address, "") for address in (socket.remote, socket.local))
+        return bool(name) and self._lists(own_name, around) and not self._lists(name, around)
+
     def _lists(self, name: str, around: Surroundings) -> bool:
         return any(node in self._hosts for node in around.site.node_names(name))
 
