@@ -46,7 +46,9 @@ it has started cannot be seen from outside. Settings in these files can, and are
 | UCX | The environment, then `ucx.conf` in the working directory, `$UCX_CONFIG_DIR`, `~` and UCX's own `etc/ucx` |
 | NCCL | The environment, `$NCCL_CONF_FILE` or `~/.nccl.conf`, `/etc/nccl.conf` |
 
-Open MPI's tune files, and sections of `ucx.conf` with a filter, are not read. Where the daemon
+Each file is read as its stack reads it, so a trailing space or a comment can be part of a value. NCCL's keep a carriage
+return, as NCCL does before 2.30. Open MPI's tune files, and sections of `ucx.conf` with a filter, are not read.
+Where the daemon
 [may not read](privileges.md#stacks-files) a file, the metrics go without it, and `ibexporter job` reads it as the user.
 """
 
