@@ -26,6 +26,9 @@ MOST_BYTES_READ = 4 << 30
 MOST_BYTES_KEPT = 4 << 20
 
 _MAPPED_PATH = re.compile(rb"/[^\n]*")
+CAP_IPC_LOCK = 1 << 14
+# The `uid_map` of the first user namespace. A capability in any other lifts no limit.
+ALL_UIDS = ["0", "0", "4294967295"]
 _MEMLOCK = re.compile(r"^Max locked memory +(\d+)(?: +(\d+))?", re.MULTILINE)
 
 # Ranks read their files as they start, and the files are often on shared storage. So each is read once for them all.
@@ -139,6 +142,11 @@ class ProcessReader:
     def _read_runtime(self, path: str, status: Status | None, started: int) -> Runtime:
         memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
         device_files, in_container = _look_inside(path, f"{self._procfs}/1", status)
+        # Pods are given this capability instead of a higher limit. Root's shell on the node has it too, but
+        # `doctor` judges that shell's limit as the one that jobs inherit.
+        is_exempt = in_container and status and status.capabilities & CAP_IPC_LOCK
+        if is_exempt and read_text(f"{path}/uid_map").split() == ALL_UIDS:
+            memlock = None
         variables = self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT)
         environment = parse_environment(variables)
         mapped = parse_maps(self._read_lines(f"{path}/maps"))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ibexporter.kernel.files import list_numbers, read_text
 from ibexporter.model.records import Record
 
-_FIELD = re.compile(r"\n(Name|Tgid|PPid|Uid|Gid|Groups|VmData):[ \t]*(.*)")
+_FIELD = re.compile(r"\n(Name|Tgid|PPid|Uid|Gid|Groups|VmData|CapEff):[ \t]*(.*)")
 
 
 class Status(Record, frozen=True):
@@ -16,6 +16,7 @@ class Status(Record, frozen=True):
     uid: int
     groups: frozenset[int]
     heap_bytes: int = 0
+    capabilities: int = 0  # the effective ones, as a mask
 
 
 def read_status(procfs: str, pid: int) -> Status | None:
@@ -29,6 +30,7 @@ def read_status(procfs: str, pid: int) -> Status | None:
             uid=int(fields["Uid"].split()[0]),
             groups=frozenset(map(int, groups)),
             heap_bytes=int(fields.get("VmData", "0").split()[0]) * 1024,
+            capabilities=int(fields.get("CapEff", "0"), 16),
         )
     except (LookupError, ValueError):
         return None

@@ -370,3 +370,21 @@ def test_a_link_that_fails_later_is_not_the_cause_of_a_fallback():
     node.adapters[0].link = replace(node.adapters[0].link, state=DOWN)
     assert before
     assert node.run(60).view("A").life.causes == before
+
+
+def test_a_gid_index_is_not_judged_in_a_network_namespace_of_the_jobs_own():
+    node = on_roce(Node())
+    nccl(node, NCCL_IB_GID_INDEX="7")
+    job = node.jobs["A"]
+    (rank,) = job.reading.processes
+    job.reading = replace(job.reading, processes=(replace(rank, network=rank.network + 1),))
+    observe = node.observe
+
+    def observe_both(seconds):
+        seen = observe(seconds)
+        return replace(seen, networks={**seen.networks, rank.network + 1: seen.networks[rank.network]})
+
+    node.observe = observe_both
+    node.flow("A", GB)
+    assert not ever(node, 30)
+    assert node.verdict("A").value == "rdma"

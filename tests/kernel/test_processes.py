@@ -120,3 +120,21 @@ def test_long_runs_of_files_are_not_looked_at_again_but_new_descriptors_are(proc
     assert after("kept.append(socket.socket())", runs)[:2] == (True, True)
     assert after("os.close(files[99]); kept.append(socket.socket())", runs)[:2] == (False, True)
     assert after("pass", None)[:2] == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "uid_map", "memlock"),
+    [
+        ("a80465fb", "0 0 4294967295", None),
+        ("a80425fb", "0 0 4294967295", 65536),
+        ("a80465fb", "0 1000 1", 65536),
+    ],
+    ids=["IPC_LOCK", "the usual capabilities", "a user namespace"],
+)
+def test_a_container_may_be_exempt_from_its_limit_on_locked_memory(tree, capabilities, uid_map, memlock):
+    path = tree.proc / str(tree.process(10))
+    (path / "root").mkdir()
+    status = f"{(path / 'status').read_text()}CapEff:\t00000000{capabilities}"
+    write(path, {"status": status, "uid_map": uid_map, "limits": "Max locked memory  65536  65536  bytes"})
+    (process,) = ProcessReader(str(tree.proc)).read_all({10: Known()})
+    assert process.runtime.memlock == memlock
