@@ -34,6 +34,9 @@ ROCE_MTU_MARGIN = 88
 IWARP_NODE = 4
 IPV4_GID = "0000:" * 5 + "ffff:"
 IPV6_HEADERS = 20  # more than IPv4's
+# The bridge to the NVSwitches on HGX B200 and B300 has a ConnectX-7's PCI ID. These tell it apart.
+NVSWITCH_BOARDS = ("MT_0000001121", "NVD0000000079")
+NVSWITCH_MARK = "SMDL=SW_MNG"
 
 _RATE = re.compile(r"(\d{1,5}(?:\.\d+)?) Gb/sec(?: \((\d{1,2})X ?(\w*))?", re.IGNORECASE)
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -52,10 +55,13 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
     numa_node = read_number(f"{path}/device/numa_node")
     physical_function = _physical_function(path, parent)
     is_virtual = bool(physical_function) or os.path.lexists(f"{path}/device/physfn")
+    board_id = read_text(f"{path}/board_id")
+    may_be_marked = driver.name == "mlx5" and not is_virtual and bool(_PCI_ADDRESS.fullmatch(parent))
+    is_marked = may_be_marked and _has_nvswitch_mark(os.path.realpath(f"{path}/device")[:-1])
     return Device(
         name=as_text(name),
         driver=driver.name,
-        board_id=read_text(f"{path}/board_id"),
+        board_id=board_id,
         firmware_version=read_text(f"{path}/fw_ver"),
         hca_type=read_text(f"{path}/hca_type"),
         guid=read_text(f"{path}/node_guid"),
@@ -67,6 +73,7 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
         is_virtual_function=is_virtual,
         physical_function=physical_function,
         has_failover=has_failover(f"{path}/device"),
+        is_management=board_id in NVSWITCH_BOARDS or is_marked,
         is_iwarp=read_number(f"{path}/node_type") == IWARP_NODE,
         files=_verbs_files(sysfs, name) + _psm_files(sysfs, name, driver),
         allows_hiding=driver.allows_hiding,
@@ -74,6 +81,12 @@ def describe_device(sysfs: str, name: str, driver: Driver, is_live: bool) -> Dev
         gpu_direct=_gpu_direct(sysfs),
         is_live=is_live,
     )
+
+
+@lru_cache(maxsize=256)
+def _has_nvswitch_mark(slot_path: str) -> bool:
+    """Only some of the bridge's four functions have it. Only root may read VPD, which is slow and never changes."""
+    return any(NVSWITCH_MARK in read_text(f"{slot_path}{function}/vpd") for function in range(4))
 
 
 def _physical_function(path: str, function: str) -> str:

@@ -15,8 +15,6 @@ GID_SLOTS = 16
 INFINIBAND_HEADERS = 24
 # The two parts of a partition key.
 FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
-# The bridge to the NVSwitches on HGX B200 and B300. Its PCI ID is a ConnectX-7's, and only root may read its VPD.
-NVSWITCH_BOARDS = ("MT_0000001121", "NVD0000000079")
 
 
 class Pcie(Record, frozen=True):
@@ -60,6 +58,7 @@ class Device(Record, frozen=True):
     physical_function: str = ""  # the PCI address of a virtual function's or subfunction's parent
     # A guest's function behind a synthetic interface, which takes over while the host replaces the function.
     has_failover: bool = False
+    is_management: bool = False  # it leads to the node's own NVSwitches, and not to the fabric
     is_iwarp: bool = False
     files: tuple[str, ...] = ()  # in /dev: a process that has one open holds the device
     # Whether a library can make queue pairs on it that the kernel does not list.
@@ -73,11 +72,6 @@ class Device(Record, frozen=True):
     def is_transient(self) -> bool:
         """Whether it goes down, or away, in ordinary use."""
         return self.is_virtual_function or self.has_failover
-
-    @property
-    def is_management(self) -> bool:
-        """Whether it leads to the node's own NVSwitches, and not to the fabric."""
-        return self.board_id in NVSWITCH_BOARDS
 
     @property
     def is_fixed_adapter(self) -> bool:

@@ -82,12 +82,21 @@ def test_nvswitch_management_ports_keep_only_their_identity(tree, node, board):
     assert not node.tick().find("ib_device_lost")
 
 
-@pytest.mark.parametrize(("board", "is_adapter"), [("MT_0000001121", False), ("MT_0000000838", True)])
-def test_a_management_port_is_no_adapter(board, is_adapter):
+def test_an_unknown_bridge_is_known_by_the_mark_on_any_function_of_its_slot(tree, node):
+    for slot, text in (("a3", b"SMDL=SW_MNG"), ("a4", b"MODL=CX755106A")):
+        ports = [tree.device(f"mlx5_{slot}_{n}", pci=f"0000:{slot}:00.{n}") for n in range(2)]
+        (ports[1].device_path / "device/vpd").write_bytes(
+            b"\x82\x02\x00C7\x90\xff\x00VA\x0b" + text + b"\x78"
+        )
+    assert {port.id.device for port in node.sample().ports} == {"mlx5_a4_0", "mlx5_a4_1"}
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_management_port_is_no_adapter(is_adapter):
     table, port = DeviceTable(), PortReading(PortId("a", "1"), PortInfo("InfiniBand"), Link(4), (0, 0))
     table.keep({"a"}, ())
     assert table.has_had_adapter
-    list(table.update(DeviceReading(0, Device("a", board_id=board), (port,))))
+    list(table.update(DeviceReading(0, Device("a", is_management=not is_adapter), (port,))))
     assert (table.has_had_adapter, bool(table.ports)) == (is_adapter, is_adapter)
 
 
