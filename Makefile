@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo cluster test lint stacks dashboards lab benchmark generate wheel deb rpm
+# The tests start the command hundreds of times, and without bytecode it compiles its source each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run demo cluster test test-root lint stacks dashboards lab lab-image benchmark generate wheel deb rpm
 
 run: .venv/product
 	$(BIN)/ibexporter $(ARGS)
@@ -12,8 +15,12 @@ demo: .venv/product
 cluster: .venv/product
 	@deploy/demo.sh $(BIN)/ibexporter $(ARGS)
 
+# More workers than cores, since most of them are waiting at any time.
 test: .venv/development
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=6 --dist=loadfile --no-loadscope-reorder -m 'not root' $(ARGS)
+
+test-root: .venv/development
+	$(BIN)/pytest -m root $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -28,6 +35,9 @@ dashboards: .venv/development
 
 lab: .venv/development
 	$(BIN)/pytest tests/lab $(ARGS)
+
+lab-image: .venv/development
+	$(BIN)/python -m tests.lab.image
 
 benchmark: .venv/development
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tarfile
@@ -16,6 +17,31 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These wait on real daemons, so they start first and the others fill their pauses. The longest is first.
+SLOW_FILES = [
+    "tests/daemon/test_page.py",
+    "tests/deploy/test_dashboards.py",
+    "tests/cli/test_demo.py",
+    "tests/deploy/test_installation.py",
+    "tests/daemon/test_hostile.py",
+    "tests/deploy/test_packages.py",
+    "tests/analysis/test_situations.py",
+    "tests/analysis/test_tcp.py",
+    "tests/daemon/test_security.py",
+    "tests/cli/test_run.py",
+    "tests/report/test_history.py",
+    "tests/cli/test_job.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.location[0], len(places)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks through every module and test again.
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(call):
@@ -26,11 +52,19 @@ def pytest_runtest_makereport(call):
     return report
 
 
+def needs(item):
+    return [need for marker in item.iter_markers("needs") for need in marker.args]
+
+
+def pytest_itemcollected(item):
+    if "root" in needs(item):
+        item.add_marker("root")
+
+
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("needs"):
-        for need in marker.args:
-            if not (os.geteuid() == 0 if need == "root" else shutil.which(need)):
-                pytest.skip(f"needs {need}")
+    for need in needs(item):
+        if not (os.geteuid() == 0 if need == "root" else shutil.which(need)):
+            pytest.skip(f"needs {need}")
 
 
 @pytest.fixture

@@ -65,7 +65,8 @@ def test_the_status_gets_through_whatever_becomes_of_the_report(redirection, sta
 
 
 def test_other_commands_take_closed_streams_too(tree):
-    tree.slurm_job(1, tree.process(10, environment={"SLURM_JOB_NUM_NODES": 1}))
+    # Only its owner and root may see a job's report.
+    tree.slurm_job(1, tree.process(10, uid=os.getuid(), environment={"SLURM_JOB_NUM_NODES": 1}))
     result = daemon.run("job", 1, *daemon.on(tree), prefix=("sh", "-c", 'exec "$@" <&- >&-', "sh"))
     assert (result.returncode, result.stderr) == (0, "")
 

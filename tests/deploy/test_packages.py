@@ -133,10 +133,13 @@ class System:
         return output(*self.command(), f"/{PYTHON}", "-IB", "-c", program)
 
 
-@pytest.fixture(scope="module", params=["bookworm", "trixie"])
+SUITES = [
+    pytest.param(name, marks=pytest.mark.needs("root", "mmdebstrap")) for name in ("bookworm", "trixie")
+]
+
+
+@pytest.fixture(scope="module", params=SUITES)
 def system(request, deb):
-    if os.geteuid() or not shutil.which("mmdebstrap"):
-        pytest.skip("needs root and mmdebstrap")
     (source, *_), options = mirror_arguments(request.param)
     wanted = "--include=systemd,ca-certificates,libibumad3,libibverbs1,libnss-extrausers"
     with tempfile.TemporaryDirectory() as name:

@@ -102,3 +102,7 @@ def cached_image():
         build(partial, dependencies)
         partial.rename(image)
     return image
+
+
+if __name__ == "__main__":
+    print(cached_image())
