@@ -3,7 +3,10 @@
 import pytest
 
 from ibexporter.analysis.link.inventory import DeviceTable
+from ibexporter.kernel import drivers
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
+from ibexporter.model.records import TX
+from tests.support.simulation import MB, Node
 from tests.support.tree import write
 
 DOWN = {"state": "1: DOWN", "phys_state": "3: Disabled"}
@@ -124,3 +127,19 @@ def test_a_narrow_rail_where_each_rail_is_a_subnet(tree, node):
     tree.device("rail1", sm_lid="0x2")
     tree.device("rail2", sm_lid="0x3", rate=HALF_WIDTH)
     assert problems(node) == {("rail2", "below_siblings")}
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "finding"),
+    [
+        ("bnxt_en", "to_retransmits", "retransmitting"),
+        ("bnxt_en", "rnr_naks_rcvd", "slow_receiver"),
+        ("ionic", "tx_rdma_retx_pkts", "retransmitting"),
+        ("ionic", "req_rx_rnr_retry_err", "slow_receiver"),
+    ],
+)
+def test_a_job_is_told_of_retries_on_other_drivers(module, name, finding):
+    node, counter = Node(), drivers.identify(module, (), "").hardware_counter(name)
+    node.slow_counters = lambda adapter: {counter: int(adapter.carrier.total.packets[TX] / 100)}
+    node.flow("A", 2 * MB)
+    assert [found.code for found in node.run(60).view("A").findings] == [finding]
