@@ -260,5 +260,8 @@ def test_24_a_node_with_no_adapter_differs_from_one_that_lost_it(tmp_path):
         bed.tree.device()
         wait_for(lambda: bed.scrape().value("ib_devices"), every=0.3)
         bed.tree.remove_device("mlx5_0")
-        wait_for(lambda: bed.scrape().labels("ib_job_main_cause", "cause") == {"no_active_port"}, every=0.3)
-        assert bed.scrape().value("ib_device_lost") == 1
+        wait_for(lambda: bed.scrape().value("ib_device_lost") == 1, every=0.3)
+        # A cause goes by the ports as they were when the ranks chose, so this takes a new job.
+        bed.job(2, PEER)
+        metrics = bed.verdict_becomes(2, "tcp_fallback")
+        assert metrics.labels("ib_job_main_cause", "cause", job_id="2") == {"no_active_port"}
