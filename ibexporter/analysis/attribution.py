@@ -1,5 +1,6 @@
 """Ties each port's bytes to jobs."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
@@ -46,7 +47,8 @@ class Attribution:
         if observation.outsiders is not self._outsiders:
             self._outsiders = observation.outsiders
             plain = frozenset(pid for pid, runtime in observation.outsiders.items() if not can_hide(runtime))
-            self._population = replace(self._population, plain_outsiders=plain)
+            hiding = frozenset(observation.outsiders.keys() - plain)
+            self._population = replace(self._population, plain_outsiders=plain, hiding_outsiders=hiding)
         for device in observation.devices:
             owners = self._owners_of(device)
             for port, interval, sweep in devices.update(device):
@@ -66,6 +68,9 @@ class Attribution:
             self._owners = {
                 name: found for name, found in self._owners.items() if name in observation.present
             }
+        for job in jobs.values():
+            ledgers = (self._ledgers[port] for port in job.undecided if port in self._ledgers)
+            job.pending_since = min((ledger.pending_since for ledger in ledgers), default=math.inf)
 
     def traffic(self, port: PortHistory) -> PortTraffic:
         ledger = self._ledgers[port.id]
@@ -116,9 +121,9 @@ def _credit(find_job: Callable[[str], JobTracker | None], port: PortHistory, out
     for job_id, rate in outcome.rates.items():
         if job := find_job(job_id):
             job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
-    for job_id, testimony in outcome.testimony.items():
+    for job_id, use in outcome.uses:
         if job := find_job(job_id):
-            job.judge.hear(testimony)
+            job.judge.add_rdma(use)
     for job_id, share in outcome.lanes:
         if job := find_job(job_id):
             job.totals.credit_lanes(port.id, share)

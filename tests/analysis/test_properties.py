@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ibexporter.analysis.rdma.bounds import any_way, bounds
 from ibexporter.analysis.rdma.settlement import Settlement
 from ibexporter.demo.flows import Kind
-from tests.support.random_nodes import random_node
+from tests.support.random_nodes import crowded_node, random_node
 from tests.support.simulation import GB, KERNEL, MIB, SERVICE, Node
 
 SEEDS = range(int(os.environ.get("SEEDS", 120)))
@@ -54,14 +54,18 @@ def test_bytes_add_up(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_truth_lies_within_each_owners_bounds(seed):
     node = played(seed)
+    moved_before = set()
     for evidence, limits in node.settled:
         if evidence.start in node.truths:
             before, after = node.truths[evidence.start], node.truths[evidence.end]
             for owner in list(after):
-                least, most = limits.get(owner, ((0, 0), (0, 0)))
+                # An owner's last packets may have been numbered just before the port counted them.
+                early = evidence.skew * node.adapters[0].info.mtu if owner in moved_before else 0
+                least, most = limits.get(owner, ((0, 0), (early, early)))
                 for d in (0, 1):
                     truth = after[owner].bytes[d] - before[owner].bytes[d]
                     assert least[d] - ROUNDING <= truth <= most[d] + ROUNDING, (owner, d, evidence)
+        moved_before = evidence.movers
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -76,6 +80,14 @@ def test_no_job_gets_a_tenth_too_much_and_a_silent_one_gets_nothing(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_healthy_job_is_ever_said_to_have_fallen_back(seed):
     assert not [job for job, verdicts in played(seed).verdicts.items() if "tcp_fallback" in verdicts]
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_on_a_crowded_port_no_healthy_job_is_convicted_and_no_fallen_back_job_is_cleared(seed):
+    node, has_fallen_back = crowded_node(seed)
+    wrong = "rdma" if has_fallen_back else "tcp_fallback"
+    assert wrong not in node.run(70).verdicts["A"]
+    assert "tcp_fallback" not in node.verdicts.get("B", ())
 
 
 jobs = st.sampled_from("ABCD")

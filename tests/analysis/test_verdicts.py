@@ -25,6 +25,12 @@ def changes(node, job="A"):
     return [later for earlier, later in pairwise(["idle", *node.verdicts[job]]) if later != earlier]
 
 
+def settled_changes(node, stack):
+    """Beside busy storage, the first short rounds of queries leave room for a hidden job's RDMA."""
+    found = changes(node)
+    return found[1:] if stack == "ucx" and found[:2] == ["unknown", "tcp_fallback"] else found
+
+
 @pytest.mark.parametrize("stack", ["verbs", "ucx"])
 @pytest.mark.parametrize(
     ("rdma", "tcp", "storage", "verdicts"),
@@ -53,7 +59,7 @@ def test_the_jobs_own_rdma_breaks_the_tie(stack, rdma, tcp, storage, verdicts):
     node = Node()
     node.flow(KERNEL, 0, storage, pairs=100, busy=8)
     start(node, stack, rdma, tcp)
-    assert changes(node.run(60)) == verdicts
+    assert settled_changes(node.run(60), stack) == verdicts
 
 
 @pytest.mark.parametrize("neighbour", ["ucx", "verbs", "storage"])
@@ -76,9 +82,46 @@ def test_a_light_job_with_listed_pairs_is_cleared_by_them_beside_storage_of_shor
 
 def test_two_ucx_jobs_are_on_rdma_though_their_bytes_cannot_be_split():
     node = Node()
-    start(node, "ucx", 6 * GB, tcp=MB)
+    start(node, "ucx", 6 * GB)
     node.ucx("B", 2 * GB)
     assert (changes(node.run(30)), changes(node, "B")) == (["rdma"], ["rdma"])
+
+
+@pytest.mark.parametrize(("rdma", "tcp"), [(6 * GB, MB), (0, GB)], ids=["a log stream", "fallen back"])
+def test_another_hidden_jobs_bytes_neither_clear_nor_convict(rdma, tcp):
+    node = Node()
+    start(node, "ucx", rdma, tcp)
+    node.ucx("B", 2 * GB)
+    assert (changes(node.run(60)), changes(node, "B")) == (["unknown"], ["rdma"])
+    assert node.view("A").state.unknown_reason == "traffic_unattributable"
+
+
+def test_a_fallen_back_job_is_convicted_some_time_after_the_neighbour_that_masked_it_has_gone():
+    node = Node()
+    start(node, "ucx", tcp=GB)
+    node.ucx("B", 2 * GB)
+    node.run(100).end_job("B")
+    assert changes(node.run(630)) == ["unknown", "tcp_fallback"]
+
+
+@pytest.mark.parametrize("message", [3000, 1 << 20])
+@pytest.mark.parametrize("neighbour", ["B", KERNEL])
+@pytest.mark.parametrize("rdma", [20 * MB, 200 * MB])
+def test_a_light_ucx_job_with_a_log_stream_beside_a_heavy_neighbour(rdma, neighbour, message):
+    node = Node()
+    node.flow(neighbour, 30 * GB, message=message, pairs=16)
+    start(node, "ucx", rdma, MB)
+    assert changes(node.run(60))[-1] in ("rdma", "unknown")
+    assert {*changes(node)} <= {"rdma", "unknown"}
+
+
+def test_a_masked_job_whose_log_stream_goes_on_through_long_compute_phases():
+    node = Node()
+    node.ucx("B")
+    start(node, "ucx", 10 * GB, MB)
+    for _ in range(3):
+        node.run(10).rest(80)
+    assert changes(node) == ["unknown"]
 
 
 @pytest.mark.parametrize("stack", ["verbs", "ucx"])
@@ -120,7 +163,7 @@ def test_tcp_for_5_seconds_in_12_with_storage_in_between(stack):
         node.run(5)
         node.jobs["A"].tcp_rate, storage.receives = 0, 5 * GB
         node.run(7)
-    assert changes(node) == ["tcp_fallback"]
+    assert settled_changes(node, stack) == ["tcp_fallback"]
 
 
 @pytest.mark.parametrize("share", [0.1, 0.9])

@@ -69,3 +69,37 @@ def random_node(seed):
     if chance.random() < 0.2:
         node.flow(SERVICE, **traffic(chance, rate * chance.choice([0, 0.2]), 8))
     return node
+
+
+def crowded_node(seed):
+    """Job A beside heavier owners, and whether it has fallen back. If not, it is light and sends a log over TCP."""
+    chance = random.Random(seed)
+    node = Node(seed, mtu=chance.choice([1024, 4096, 4096]))
+    kinds = ["ucx", "nccl", "checkpoints", "lustre", "idle lustre", "nfs"]
+    neighbours = [chance.choice(kinds[:2]), chance.choice(kinds[2:])]
+    for kind in chance.choice([neighbours[:1], neighbours[1:], neighbours]):
+        rate = between(chance, GB, 20 * GB)
+        options = {"message": chance.choice([3000, MIB]), "phases": chance.choice([None, (2, 2), (8, 15)])}
+        if kind == "ucx":
+            node.ucx("B", rate, **options)
+        elif kind == "nccl":
+            node.job("B", "nccl")
+            node.flow("B", rate, pairs=16, **options)
+        elif kind == "checkpoints":
+            node.flow(KERNEL, rate, 0, pairs=100, busy=8, phases=(5, 20))
+        elif kind == "lustre":
+            node.flow(KERNEL, rate, pairs=100, busy=8, **options)
+        elif kind == "idle lustre":
+            node.flow(KERNEL, rate / 100, pairs=3000, busy=4)
+        else:
+            node.flow(KERNEL, rate, 0, pairs=4, module="rpcrdma", read_out=1, **options)
+
+    has_fallen_back = chance.random() < 0.5
+    rdma = 0 if has_fallen_back else between(chance, 20 * MB, GB)
+    phases = chance.choice([None, (0.4, 0.3), (2, 2), (8, 15)])
+    if chance.random() < 0.7:
+        node.ucx("A", rdma, phases=phases)
+    else:
+        node.flow("A", rdma, pairs=8, phases=phases)
+    node.jobs["A"].tcp_rate = between(chance, MB, 2 * GB) if has_fallen_back else MB
+    return node, has_fallen_back

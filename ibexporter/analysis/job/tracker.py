@@ -96,6 +96,7 @@ class JobTracker:
         self.ports: frozenset[PortId] = frozenset()
         # For each port on which it has resources: the bytes there that may yet prove to be its own.
         self.undecided: dict[PortId, int] = {}
+        self.pending_since = math.inf  # when the first of those bytes moved
         self.ended_at: float | None = None
         self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3), is_partial=reading.predates)
         self.examiner = Examiner(now, reading.predates)
@@ -160,12 +161,16 @@ class JobTracker:
         is_read = node.sockets_were_read or bool(node.sockets_obstacle) or has_ended
         if is_read:
             seconds, times.sockets_read = max(now - times.sockets_read, 0.1), now
-            self.judge.see(seconds, self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER))
+            self.judge.add_tcp(
+                now, seconds, self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER)
+            )
         # The last bytes of ranks that have gone come with the next reading of the sockets.
         is_over = has_ended or (
             is_read and ranks.gone_at is not None and (now > ranks.gone_at or bool(self.profile.ranks))
         )
-        if self.judge.decide(0 if is_over else sum(self.undecided.values()), circumstances):
+        if self.judge.decide(
+            0 if is_over else sum(self.undecided.values()), self.pending_since, circumstances
+        ):
             times.traffic = (times.traffic or (now, now))[0], now
             self.examiner.progress.see_traffic(now)
         if self.tcp.earlier_rank_bytes and ranks.identities:
@@ -337,7 +342,7 @@ class JobTracker:
             return Verdict.LOCAL_ONLY, ""
         if obstacle := reading.obstacle or node.sockets_obstacle or self._unseen_device(node):
             return Verdict.UNKNOWN, obstacle
-        if verdict is Verdict.IDLE and self.judge.is_in_doubt:
+        if verdict is Verdict.UNKNOWN:
             return Verdict.UNKNOWN, "traffic_unattributable"
         return verdict, ""
 

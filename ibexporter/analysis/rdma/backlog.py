@@ -35,6 +35,10 @@ class Backlog:
     def bytes(self) -> Pair:
         return reduce(add, (evidence.bytes for evidence in self._all()), (0, 0))
 
+    @property
+    def start(self) -> float:
+        return self._all()[0].start if self else math.inf
+
     def __bool__(self) -> bool:
         return bool(self._open or self._queried)
 

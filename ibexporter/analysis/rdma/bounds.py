@@ -112,10 +112,14 @@ def room_in(
 def unheld(evidence: Evidence, flows: Flows, packet: Packet) -> int:
     """Bytes that the numbered packets cannot hold."""
     each = sum(max(0, evidence.bytes[d] - room_in(evidence, flows.values(), packet, d)) for d in (TX, RX))
-    # However the packets went, each went only one way.
+    return max(each, sum(evidence.bytes) - most_in_both_directions(evidence, flows, packet))
+
+
+def most_in_both_directions(evidence: Evidence, flows: Flows, packet: Packet) -> int:
+    """However the numbered packets went, each went only one way."""
     numbered = sum(sum(evidence.numbered[owner]) for owner in flows)
     unnumbered = 2 * (evidence.skew + evidence.unnumbered) if flows else 0
-    return max(each, sum(evidence.bytes) - (numbered + unnumbered) * (packet.full + packet.answer))
+    return (numbered + unnumbered) * (packet.full + packet.answer)
 
 
 def bounds(evidence: Evidence, flows: Flows, packet: Packet) -> dict[Owner, Range]:

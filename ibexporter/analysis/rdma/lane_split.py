@@ -126,7 +126,9 @@ class LaneSplit:
                 continue
             left, period.unsettled, part = left - taken, period.unsettled - taken, taken / sum(carried)
             for owner, amount in most.items():
-                period.most[owner] = add(period.most.get(owner, NOTHING), _scaled(amount, part))
+                # A job may have moved all of its bytes in one of the periods that a settlement spans.
+                here = amount if isinstance(owner, str) else _scaled(amount, part)
+                period.most[owner] = add(period.most.get(owner, NOTHING), here)
                 if part < 1 and owner in MEASURED_OUTSIDERS:
                     period.spanning = add(period.spanning, _scaled(amount, part))
             for job, amount in given.items():

@@ -13,6 +13,7 @@ from ibexporter.analysis.link.lane_use import LaneUse, Wish, lane_of
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.backlog import Backlog
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
+from ibexporter.analysis.rdma.job_use import RdmaUse, rdma_use
 from ibexporter.analysis.rdma.lane_split import LaneShare, LaneSplit
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
 from ibexporter.analysis.rdma.payouts import (
@@ -27,7 +28,6 @@ from ibexporter.analysis.rdma.payouts import (
 )
 from ibexporter.analysis.rdma.sequences import IN_FLIGHT
 from ibexporter.analysis.rdma.settlement import Settlement
-from ibexporter.analysis.rdma.testimony import Testimony, testify
 from ibexporter.model.records import RX, TX, Pair, add
 from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
 
@@ -45,11 +45,11 @@ OWN_PORT = 0.99
 @dataclass
 class Outcome:
     credits: list[tuple[Account, Pair]] = field(default_factory=list)  # to jobs
-    testimony: dict[str, Testimony] = field(default_factory=dict)
+    uses: list[tuple[str, RdmaUse]] = field(default_factory=list)
     # Of jobs whose bytes were settled, in the busier direction.
     rates: dict[str, float] = field(default_factory=dict)
     lanes: list[tuple[str, LaneShare]] = field(default_factory=list)
-    # Bytes on which testimony is still to come.
+    # Bytes that wait for a round of queries.
     undecided: int = 0
 
 
@@ -88,6 +88,7 @@ class PortLedger:
         self._changed_at = self._moved_at = -math.inf
         self._final_at = math.inf
         self._has_numbered = False
+        self._has_seen_first_bytes = False  # since an owner last came
 
     @property
     def pending(self) -> Pair:
@@ -95,6 +96,11 @@ class PortLedger:
             return 0, 0
         unsettled = self._settlement.evidence.bytes if self._settlement.evidence else (0, 0)
         return reduce(add, (self._backlog.bytes, unsettled, self._lanes.bytes, self._payouts.bytes))
+
+    @property
+    def pending_since(self) -> float:
+        """The start of the time for which the owners' use of the port is not yet known."""
+        return self._backlog.start
 
     def update(self, interval: Interval, sweep: Sweep | None, owners: Owners, port: PortHistory) -> Outcome:
         outcome, moved = Outcome(), interval.bytes or (0, 0)
@@ -116,10 +122,7 @@ class PortLedger:
             interval, owners if owners is earlier else _either(earlier, owners), port, packet
         )
         for _, alike in groupby(complete, lambda evidence: evidence.unmeasured):
-            for job, testimony in testify(
-                reduce(Evidence.then, alike), either, packet, interval.bytes is not None
-            ):
-                outcome.testimony[job] = outcome.testimony.get(job, Testimony()) + testimony
+            outcome.uses += rdma_use(reduce(Evidence.then, alike), either, packet, interval.bytes is not None)
 
         is_over = interval.end - self._moved_at >= QUIET_SECONDS or interval.end >= self._final_at
         settled = [done for evidence in complete for done in self._settlement.add(evidence, either, packet)]
@@ -143,6 +146,9 @@ class PortLedger:
         self.is_waiting = bool(
             self._backlog or self._settlement.evidence or self._payouts or self._lanes.is_holding
         )
+        self._has_seen_first_bytes |= any(
+            any(e.bytes) and e.unmeasured <= either.unmeasured for e in complete
+        )
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
         self.watch = self._next_watch(owners.watch, has_changed=self._changed_at == interval.end)
         return outcome
@@ -151,6 +157,7 @@ class PortLedger:
         has_lost_one = False
         if owners is not earlier and owners.everyone != earlier.everyone:
             self._changed_at = interval.end
+            self._has_seen_first_bytes &= owners.everyone <= earlier.everyone
             if has_lost_one := not earlier.everyone <= owners.everyone:
                 self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
         if any(interval.bytes or ()):
@@ -231,7 +238,8 @@ class PortLedger:
         """Owners stay watched until the evidence that waits for them is complete."""
         if not self._backlog:
             return wanted
-        hurry = self._backlog.wants_round or has_changed or not wanted
+        # A new job waits for its verdict, and pairs that its start wakes may wrap unless they are soon followed.
+        hurry = self._backlog.wants_round or has_changed or not wanted or not self._has_seen_first_bytes
         return replace(self.watch | wanted, hurry=hurry)
 
     def _leave(self, reason: str, amount: Pair) -> None:

@@ -53,6 +53,7 @@ class Population(Record, frozen=True):
     jobs: Mapping[str, Claimant] = {}
     job_of: Mapping[int, str] = {}  # by PID
     plain_outsiders: frozenset[int] = frozenset()  # processes outside any job that are known not to hide
+    hiding_outsiders: frozenset[int] = frozenset()  # those that are known to
 
 
 def find_owners(
@@ -85,7 +86,11 @@ def find_owners(
         return Owners(holders, unmeasured=frozenset(everyone if len(everyone) < 2 else [Outsider.NO_JOB]))
     unmeasured = hidden or (_left_out(everyone, processes, usage, jobs) if counts_bytes else set())
     measured = frozenset(everyone - unmeasured)
-    watched = {pid: owner for pid, owner in processes.items() if owner in measured}
+    # A process outside any job counts as hidden until it has been read. Its first query need not wait for that.
+    unread = processes.keys() - job_of.keys() - population.plain_outsiders - population.hiding_outsiders
+    watched = {
+        pid: owner for pid, owner in processes.items() if owner in measured or (can_measure and pid in unread)
+    }
     return Owners(
         holders,
         measured,

@@ -7,7 +7,7 @@ from functools import reduce
 from msgspec.structs import replace
 
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
-from ibexporter.analysis.rdma.estimates import Share, shares, within
+from ibexporter.analysis.rdma.estimates import Share, shares, unplaced, within
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
 from ibexporter.analysis.rdma.payouts import (
     ESTIMATED,
@@ -29,6 +29,10 @@ ATTEMPT_SECONDS, LEARNING_SECONDS = 5, 30
 
 # A queue pair's start or end usually leaves no longer than this in doubt.
 CHANGE_SECONDS = 3
+# A hidden owner is as good as alone while the listed queue pairs move under this part of the port's bytes.
+ALONE_SHARE = 0.02
+# Its balance of directions from then counts for this long, which covers a long checkpoint.
+BALANCE_SECONDS = 600
 
 
 class Settlement:
@@ -37,13 +41,19 @@ class Settlement:
         self._owners = NOBODY
         self._rhythms = Rhythms()
         self._tried_at = -math.inf
+        # The last time that a hidden owner had the port to itself.
+        self._alone: Evidence | None = None
         self._last: tuple[Evidence, Mapping[Owner, Share]] | None = None
 
     def add(self, evidence: Evidence, owners: Owners, packet: Packet) -> Iterator[tuple[Evidence, Amounts]]:
         if evidence.numbered:
             self._rhythms.add(evidence)
         evidence = _across_a_change(evidence)
-        if self.evidence and self.evidence.unmeasured != evidence.unmeasured:
+        # Time that a hidden owner has to itself is exact, and would be blurred by adding the others' bursts to it.
+        if self.evidence and (
+            self.evidence.unmeasured != evidence.unmeasured
+            or _is_alone(self.evidence, packet) != _is_alone(evidence, packet)
+        ):
             yield from self.close(packet, at_once=True)
         self.evidence = self.evidence.then(evidence) if self.evidence else evidence
         self._owners = owners
@@ -71,7 +81,9 @@ class Settlement:
     def _shares(self, evidence: Evidence, packet: Packet) -> Mapping[Owner, Share]:
         writers, movers = self._owners.writers, evidence.movers
         found = shares(evidence, writers, packet, self._rhythms)
-        if not self._last or len(movers) < 2 or not evidence.changing or evidence.unmeasured:
+        if evidence.unmeasured:
+            return self._with_unplaced(evidence, found, packet)
+        if not self._last or len(movers) < 2 or not evidence.changing:
             return found
         last, paid = self._last
         if last.end != evidence.start or last.unmeasured or not movers <= last.movers:
@@ -84,6 +96,19 @@ class Settlement:
         }
         sent, received = (within(evidence.bytes[d], {o: wanted[o][d] for o in movers}) for d in (TX, RX))
         return {owner: Share((sent[owner], received[owner]), found[owner].packets) for owner in movers}
+
+    def _with_unplaced(
+        self, evidence: Evidence, found: dict[Owner, Share], packet: Packet
+    ) -> Mapping[Owner, Share]:
+        """Beside a server that both READs and WRITEs, a hidden job keeps the balance that it had when alone."""
+        alone = self._alone
+        if _is_alone(evidence, packet):
+            self._alone = evidence
+        elif alone and alone.unmeasured == evidence.unmeasured and evidence.end - alone.end < BALANCE_SECONDS:
+            (owner,) = evidence.unmeasured
+            extra = unplaced(evidence, found, packet, sent_part=alone.bytes[TX] / sum(alone.bytes))
+            found[owner] = Share(add(found[owner].bytes, extra), found[owner].packets)
+        return found
 
     def _amounts(
         self, evidence: Evidence, found: Mapping[Owner, Share], rest: Pair, packet: Packet
@@ -106,6 +131,11 @@ class Settlement:
                     )
                     amounts[Account(POSSIBLE, owner)] = sent, received
         return amounts
+
+
+def _is_alone(evidence: Evidence, packet: Packet) -> bool:
+    numbered = sum(map(sum, evidence.numbered.values()))
+    return len(evidence.unmeasured) == 1 and numbered * packet.full < ALONE_SHARE * sum(evidence.bytes)
 
 
 def _across_a_change(evidence: Evidence) -> Evidence:
