@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
 from ibexporter.analysis.examination import Examination
+from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
 from ibexporter.analysis.tcp.peers import Site
 from ibexporter.model.observation import Observation, Wants
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
+from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import JobReading
 
 # An ended job's counters stay for the last scrape, and its report for an epilog.
@@ -31,7 +35,8 @@ class Analyzer:
         self._unannounced: dict[str, JobTracker] = {}
         self._final_views: dict[str, JobView] = {}
         self._attribution = Attribution()
-        self._examination = Examination(self._devices, self._attribution)
+        self.failures = JobFailures()
+        self._examination = Examination(self._devices, self._attribution, self.failures)
         self._networks = Networks(peers)
         self._have_jobs_changed = False
         self.wants = Wants()
@@ -42,6 +47,7 @@ class Analyzer:
 
     def update(self, observation: Observation) -> Snapshot:
         now = observation.time
+        self.failures.start_sample(now, self._jobs.keys() | self._ended.keys())
         self._follow_jobs(observation)
         self._devices.keep(observation.present, observation.excluded)
         self._attribution.update(observation, self._devices, self._jobs, self._for_credit)
@@ -49,12 +55,14 @@ class Analyzer:
         ports = self._devices.port_states(now)
 
         for job in [job for job in self._unannounced.values() if job.ended_at is None]:
-            try:
-                self._judge(job, observation, ports, has_ended=True)
-            finally:
-                job.end(now)
-        for job in self._jobs.values():
-            self._judge(job, observation, ports, has_ended=False)
+            with self.failures.isolate(job.reading.id):
+                try:
+                    self._judge(job, observation, ports, has_ended=True)
+                finally:
+                    job.end(now)
+        for job_id, job in self._jobs.items():
+            with self.failures.isolate(job_id):
+                self._judge(job, observation, ports, has_ended=False)
         self._examination.update(now, self._jobs, ports)
         self._retire(now)
 
@@ -72,8 +80,10 @@ class Analyzer:
         )
         # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}
-        views = [job.view(now) for job in self._jobs.values()]
-        views += (self._final_views.get(job_id) or job.view(now) for job_id, job in self._ended.items())
+        views = [self._view(job, now) for job in self._jobs.values()]
+        views += (
+            self._final_views.get(job_id) or self._view(job, now) for job_id, job in self._ended.items()
+        )
         snapshot = Snapshot(
             observation.wall_time,
             self._devices.devices,
@@ -86,7 +96,7 @@ class Analyzer:
             ),
             self._devices.counters(stale),
             tuple(views),
-            tuple(observation.sources),
+            (*observation.sources, self.failures.status()),
             observation.unrecognised,
             observation.jobs_over_limit,
             observation.process,
@@ -94,6 +104,15 @@ class Analyzer:
         )
         self._announce(now)
         return snapshot
+
+    def _view(self, job: JobTracker, now: float) -> JobView:
+        view = None
+        with self.failures.isolate(job.reading.id):
+            view = job.view(now)
+        if view and not self.failures.is_failing(job.reading.id):
+            return view
+        state = replace(job.state, verdict=Verdict.UNKNOWN, unknown_reason="analysis_failed", causes=())
+        return replace(view, state=state) if view else JobView(state)
 
     def _pause(self) -> float:
         jobs = self._jobs.values()
@@ -131,7 +150,8 @@ class Analyzer:
             job = self._jobs[job_id] = self._revive(reading, observation) if is_new else self._jobs[job_id]
             if is_new or job.reading is not reading:
                 self._have_jobs_changed = True
-                job.see(reading, observation.time)
+                with self.failures.isolate(job_id):
+                    job.see(reading, observation.time)
         if self._have_jobs_changed:
             self._attribution.follow(self._jobs.values())
             self._networks.follow(self._jobs.values())
@@ -158,7 +178,7 @@ class Analyzer:
         for job_id, job in list(self._unannounced.items()):
             if now - (job.ended_at or 0) >= ANNOUNCE_SECONDS:
                 del self._unannounced[job_id]
-                self.finished.append(job.view(now))
+                self.finished.append(self._view(job, now))
                 if job_id in self._ended:
                     self._final_views[job_id] = self.finished[-1]
 

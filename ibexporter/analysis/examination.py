@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ibexporter.analysis.attribution import Attribution
+from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.findings.examiner import EVERY_SECONDS
 from ibexporter.analysis.job.findings.loads import Count, Fabric, Loads
 from ibexporter.analysis.job.tracker import JobTracker
@@ -19,9 +20,10 @@ from ibexporter.model.workload import JobActivity
 
 
 class Examination:
-    def __init__(self, devices: DeviceTable, attribution: Attribution) -> None:
+    def __init__(self, devices: DeviceTable, attribution: Attribution, failures: JobFailures) -> None:
         self._devices = devices
         self._attribution = attribution
+        self._failures = failures
         self._loads = Loads()
         self._due = -math.inf
 
@@ -38,7 +40,8 @@ class Examination:
             self._due = now + EVERY_SECONDS - 0.5  # samples come a little early or late
             fabric = Fabric(self._loads.update(now, self._counts(jobs)), self._devices.usages, len(jobs))
             for job_id, job in jobs.items():
-                job.examine(now, ports, fabric, activities.get(job_id))
+                with self._failures.isolate(job_id):
+                    job.examine(now, ports, fabric, activities.get(job_id))
 
     def watches(self, jobs: Mapping[str, JobTracker]) -> dict[str, Watch]:
         """What attribution wants queried, and the devices of jobs that may be stuck."""

@@ -22,6 +22,7 @@ UNKNOWN_REASONS = {
     "traffic_unattributable": "The job holds a port whose traffic cannot be measured, or cannot be told from others'.",
     "device_in_pod": "The pod has an RDMA device that the host cannot see. Only shared netns mode shows it.",
     "too_large": "The job has more processes, descriptors or memory maps than are read.",
+    "analysis_failed": "A fault in ibexporter keeps it from judging this job. The daemon's log has the details.",
     "no_rank": "No MPI or NCCL rank ran on this node for long enough to be seen.",
 }
 

@@ -1,5 +1,6 @@
 """Takes one sample of the whole node."""
 
+import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from ibexporter.sampler.port import Options
 from ibexporter.sampler.sockets import SocketSampler
 from ibexporter.sampler.workers import Workers
 from ibexporter.schedulers.base import Found
+
+log = logging.getLogger(__name__)
 
 # How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
 PATIENCE, FIRST_PATIENCE = 0.4, 3
@@ -139,7 +142,7 @@ class NodeSampler:
             self._names.status(now),
             *self._pods.statuses(any(job.pods for job in job_readings)),
         ]
-        return self._analyzer.update(
+        snapshot = self._analyzer.update(
             Observation(
                 time=now,
                 wall_time=time.time(),
@@ -158,6 +161,9 @@ class NodeSampler:
                 process=self._own_process.read(),
             )
         )
+        for job_id, error in self._analyzer.failures.new.items():
+            log.error("cannot analyse job %r", job_id, exc_info=error)
+        return snapshot
 
     def hurry(self) -> None:
         """Has the next sample read the sockets, however many there are."""

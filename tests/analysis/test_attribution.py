@@ -67,6 +67,33 @@ def test_storage_that_is_read_from_is_not_taken_to_write():
     assert_in_range(node.play(), "A")
 
 
+def test_a_ucx_job_keeps_its_balance_of_directions_through_checkpoints_to_nfs():
+    node = Node()
+    node.ucx("A", 4 * GB)
+    storage = node.flow(KERNEL, pairs=4, module="rpcrdma", read_out=1)
+    node.rest(5).run(15)
+    storage.sends = 6 * GB
+    assert_own(node.run(30).play(0), "A", within=0.05)
+
+
+@pytest.mark.parametrize("query_seconds", [0.0002, 0.002])
+@pytest.mark.parametrize("neighbour", ["B", KERNEL])
+def test_a_ucx_job_beside_bursts_of_a_listed_owner(neighbour, query_seconds):
+    node = Node(query_seconds=query_seconds)
+    node.ucx("A", 4 * GB)
+    node.flow(neighbour, 20 * GB, pairs=32, phases=(3, 4))
+    assert_own(node.play(90), *node.jobs, within=0.1)
+    assert_in_range(node, *node.jobs)
+
+
+def test_a_ucx_job_beside_thousands_of_idle_storage_connections_is_judged_and_gets_most_of_its_bytes():
+    node = Node()
+    node.flow(KERNEL, 0, 2 * GB, pairs=3000, busy=20)
+    node.ucx("A", 8 * GB)
+    assert node.rest(5).run(40).verdict("A") == "rdma"
+    assert 0.8 < node.play().share("A") <= 1
+
+
 @pytest.mark.parametrize("busy", [1, 16, 100])
 def test_5000_pairs_beside_storage_that_writes_in_bursts(busy):
     node = Node()

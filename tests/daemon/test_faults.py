@@ -215,13 +215,10 @@ def test_the_inspector_outlives_running_out_of_descriptors_or_threads(tree, proc
 @pytest.mark.parametrize(
     ("part", "method"),
     [
-        (JobTracker, "see"),
         (Attribution, "follow"),
         (Attribution, "update"),
         (Networks, "update"),
-        (JobTracker, "update"),
         (Attribution, "traffic"),
-        (JobTracker, "view"),
     ],
 )
 def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, node, monkeypatch, part, method):
@@ -243,6 +240,33 @@ def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, nod
     assert (metrics.labels("ib_job_info", "job_id"), announced) == ({"0", "3"}, ["1", "2"])
     assert [s.value for s in metrics.find("ib_job_rdma_transmitted_bytes_total")] == [4000] * 3
     assert node.tick(400).labels("ib_job_first_seen_timestamp_seconds", "job_id") == {"0", "3"}
+
+
+@pytest.mark.parametrize("method", ["see", "update", "examine", "view"])
+def test_an_exception_in_one_jobs_analysis_costs_that_job_alone(tree, node, monkeypatch, caplog, method):
+    ports = {job: tree.device(f"mlx5_{job}") for job in (1, 2)}
+    for job, port in ports.items():
+        tree.slurm_job(job, tree.process(job + 10, holds=[port]))
+    working = getattr(JobTracker, method)
+
+    def failing(job, *arguments):
+        return 1 / 0 if job.reading.id == "1" else working(job, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JobTracker, method, failing)
+        node.tick()
+        ports[2].move(4000)
+        metrics = node.tick(times=12)
+    assert [s.labels["job_id"] for s in metrics.find("ib_job_unknown_reason", reason="analysis_failed")] == [
+        "1"
+    ]
+    assert [s.value for s in metrics.find("ib_job_rdma_transmitted_bytes_total", job_id="2")] == [4000]
+    assert [s.value for s in metrics.find("ibexporter_source_errors_total", source="analysis")] == [1]
+    assert [r.exc_info[0] for r in caplog.records if "job '1'" in r.getMessage()] == [ZeroDivisionError]
+
+    metrics = node.tick(times=20)
+    assert not metrics.find("ib_job_unknown_reason", reason="analysis_failed")
+    assert [s.value for s in metrics.find("ibexporter_source_success", source="analysis")] == [1]
 
 
 def test_a_device_that_hangs_between_samples_holds_up_nothing_and_recovers(tree, node):

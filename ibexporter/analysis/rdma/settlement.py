@@ -41,6 +41,7 @@ class Settlement:
         self._owners = NOBODY
         self._rhythms = Rhythms()
         self._tried_at = -math.inf
+        self._skew_at_start = self._skew_at_end = 0  # of the evidence that has built up
         # The last time that a hidden owner had the port to itself.
         self._alone: Evidence | None = None
         self._last: tuple[Evidence, Mapping[Owner, Share]] | None = None
@@ -49,14 +50,23 @@ class Settlement:
         if evidence.numbered:
             self._rhythms.add(evidence)
         evidence = _across_a_change(evidence)
+        is_alone = _is_alone(evidence, packet)
         # Time that a hidden owner has to itself is exact, and would be blurred by adding the others' bursts to it.
         if self.evidence and (
             self.evidence.unmeasured != evidence.unmeasured
-            or _is_alone(self.evidence, packet) != _is_alone(evidence, packet)
+            or (_is_alone(self.evidence, packet) and not is_alone)
         ):
             yield from self.close(packet, at_once=True)
-        self.evidence = self.evidence.then(evidence) if self.evidence else evidence
-        self._owners = owners
+        earlier, self._owners = self.evidence, owners
+        if not earlier:
+            self.evidence, self._skew_at_start = evidence, self._skew_at_end
+        elif is_alone and not _is_alone(earlier, packet) and not earlier.changing:
+            # The others' burst is over. Their numbers can be out of step with the port only at its quiet ends.
+            self.evidence = replace(earlier.then(evidence), skew=max(self._skew_at_start, evidence.skew))
+            yield from self.close(packet, at_once=True)
+        else:
+            self.evidence = earlier.then(evidence)
+        self._skew_at_end = evidence.skew
 
     def close(self, packet: Packet, at_once: bool) -> Iterator[tuple[Evidence, Amounts]]:
         if not (evidence := self.evidence):
