@@ -94,6 +94,7 @@ class _Sampled:
     sweeps: Timer = field(default_factory=lambda: Timer(SWEEP_SECONDS))
     slow_counters: Mapping[Counter, int] = field(default_factory=dict)
     unfinished: DeviceReading | None = None
+    jobs_changed: bool = False  # since its last reading
 
 
 class Simulation:
@@ -156,6 +157,8 @@ class Simulation:
         self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, pids, processes))
         for adapter in adapters if rank.devices else ():
             adapter.holders.add(pid)
+        for sampled in self._sampled:
+            sampled.jobs_changed = True
         return self.jobs[job_id]
 
     def end_job(self, job_id: str) -> None:
@@ -218,10 +221,11 @@ class Simulation:
             if sampled.sweeps.due(self.now):
                 sampled.slow_counters = self.slow_counters(adapter)
             usage = (
-                sampled.policy.survey()
+                sampled.policy.survey(sampled.jobs_changed)
                 if self.snapshot.jobs or self.jobs or adapter.device.name in watches
                 else None
             )
+            sampled.jobs_changed = False
             port = self.read_port(adapter, sampled.slow_counters)
             reading = DeviceReading(self.now, adapter.device, (port,), usage=usage)
             budget = self._settings.sampling.queue_pairs_per_second

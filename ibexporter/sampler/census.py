@@ -46,12 +46,16 @@ class Census:
         self._listed.pop(pair.number, None)
         self.resources = None
 
-    def refresh(self) -> bool:
+    def refresh(self, jobs_changed: bool) -> bool:
         """Returns whether anything has changed. Raises OSError."""
         resources = self._tracking.resources()
-        if resources == self.resources:
+        has_same_counts = resources == self.resources
+        if has_same_counts and not (jobs_changed and self._domains):
             return False
         creators = self._tracking.creators()
+        # Ranks that replace their like between two samples leave the counts as they were, but not the numbers.
+        if has_same_counts and creators.domains.keys() == self._domains.keys():
+            return False
         self._connections = {pair.number: pair for pair in self._tracking.kernel_connections()}
         self._process_of.cache_clear()
         # A thread that has ended is no longer named, but what it made is still its process's.

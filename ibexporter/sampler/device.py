@@ -37,6 +37,7 @@ class Request(Record, frozen=True):
     queue_pairs_per_second: float = 0
     refresh_tables: bool = False
     sweep: bool = False
+    jobs_changed: bool = False  # lately
 
 
 class DeviceSampler:
@@ -102,7 +103,9 @@ class DeviceSampler:
         self._descriptions.retime(DESCRIPTION_INTERVAL if request.count_users else IDLE_DESCRIPTION_INTERVAL)
         if self._descriptions.due(now) or now >= self._settled_at:
             self._describe(now)
-        self._usage = self._policy.survey() if self._policy and request.count_users else None
+        self._usage = (
+            self._policy.survey(request.jobs_changed) if self._policy and request.count_users else None
+        )
         sweeps = self._sweeps
         if self._files.files and sweeps.usual.due(now) and self._files.sweep(now, sweeps.full.due(now)):
             self._counters = dict(self._files.values)

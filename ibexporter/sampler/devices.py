@@ -67,7 +67,7 @@ class DeviceSet:
     def announces_users(self) -> bool:
         return all(device.usage for device in self._devices.values())
 
-    def start(self, workers: Workers, now: float, wants: Wants, has_jobs: bool) -> None:
+    def start(self, workers: Workers, now: float, wants: Wants, has_jobs: bool, jobs_changed: bool) -> None:
         # Listing asks nothing of any driver, so it cannot get stuck.
         self._listing.asked_at = now
         self._listing.run(partial(list_devices, self._sysfs))
@@ -80,7 +80,9 @@ class DeviceSet:
         refresh_tables = wants.tables and self._table_reads.due(now)
         for name, device in self._devices.items():
             count_users = has_jobs or name in wants.watches
-            request = Request(count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps)
+            request = Request(
+                count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps, jobs_changed
+            )
             workers.start(device.source, partial(device.sampler.read, now, request), now)
 
     def have_users_changed(self) -> bool:

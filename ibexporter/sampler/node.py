@@ -110,7 +110,7 @@ class NodeSampler:
             jobs.start(workers, now)
             workers.wait(patience)
             jobs.collect(now)
-        devices.start(workers, now, wants, jobs.may_have_jobs)
+        devices.start(workers, now, wants, jobs.may_have_jobs, jobs.wants_haste(now))
         socket_pause = 0 if jobs.wants_haste(now) else wants.socket_pause
         if not finds_jobs_first:
             jobs.start(workers, now)

@@ -104,10 +104,10 @@ class QueryPolicy:
         self._changed_after: float | None = None
         self._only_listings_until = self._too_many_until = -math.inf
 
-    def survey(self) -> Usage | None:
+    def survey(self, jobs_changed: bool) -> Usage | None:
         """Call this before the ports' bytes are read."""
         try:
-            self._has_changed = self._census.refresh()
+            self._has_changed = self._census.refresh(jobs_changed)
         except OSError:
             return None
         if self._has_changed:

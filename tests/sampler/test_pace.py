@@ -199,3 +199,32 @@ def test_a_reset_between_samples_loses_nothing_that_a_glance_has_seen(tree, node
     node.tick()
     port.move(GB)
     assert node.tick().value("ib_unattributed_transmitted_bytes_total") == 11 * GB
+
+
+def test_a_devices_users_are_named_again_only_when_jobs_change(tree, node):
+    class Adapter:
+        domains, asked = {1: 10}, 0
+
+        def resources(self):
+            return Resources(0, 1, 1)
+
+        def creators(self):
+            self.asked += 1
+            return SimpleNamespace(contexts=(), domains=self.domains, modules=())
+
+        def kernel_connections(self):
+            return []
+
+    port, adapter = tree.device(), Adapter()
+    tree.slurm_job(1, tree.process(10, holds=[port]))
+    node.tick()
+    sampler = node.sampler._devices._devices["mlx5_0"].sampler
+    sampler._policy = QueryPolicy(adapter, int)
+    node.tick(times=30)
+    adapter.asked = 0
+    node.tick(times=10)
+    assert adapter.asked == 0
+    adapter.domains = {2: 20}
+    tree.slurm_job(2, tree.process(20, holds=[port]))
+    node.tick(times=3)
+    assert set(sampler._usage.users) == {20}

@@ -72,3 +72,11 @@ def test_storage_that_connects_without_rdma_cm_is_found_by_a_listing():
     adapter.creators = lambda: Creators(named.contexts, named.domains, {"ib_srp"})
     adapter.kernel_connections = list
     assert node.play().share("A") <= 1
+
+
+def test_a_job_that_replaces_its_like_between_two_samples_gets_its_bytes():
+    node = Node()
+    node.ucx("A", 5 * GB)
+    node.run(30).end_job("A")
+    node.ucx("B", 5 * GB)
+    assert node.run(60).share("B") > 0.9
