@@ -63,7 +63,7 @@ class Analyzer:
         for job_id, job in self._jobs.items():
             with self.failures.isolate(job_id):
                 self._judge(job, observation, ports, has_ended=False)
-        self._examination.update(now, self._jobs, ports)
+        self._examination.update(now, self._jobs, ports, observation.activities)
         self._retire(now)
 
         faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
@@ -77,6 +77,7 @@ class Analyzer:
             0 if watches else self._pause(),
             # Following queue pairs takes a sample each second, which is no reason to read the sockets as often.
             JUDGED_PAUSE if watches and all(job.is_off_tcp for job in self._jobs.values()) else 0,
+            self._examination.wanted_activities(self._jobs),
         )
         # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}
