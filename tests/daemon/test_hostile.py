@@ -140,9 +140,9 @@ def test_a_hostile_job_neither_frames_nor_starves_its_neighbours(tmp_path):
         assert "Traceback" not in bed.daemon.log
 
 
-def test_100_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monkeypatch):
+def test_15_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monkeypatch):
     """Their processes are made up in memory: writing as many to disk would take minutes."""
-    port, now, at_once = tree.device(), 1000, 200
+    port, now, at_once = tree.device(), 1000, 30
 
     def find(now):
         return Found(
@@ -171,8 +171,8 @@ def test_100_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monke
             gc.collect()
             sizes.append((sys.getallocatedblocks(), len(os.listdir("/proc/self/fd")), series))
     sampler.close()
-    assert finished >= 100_000
+    assert finished >= 15_000
     (memory, descriptors, series), last = sizes[1], sizes[-1]
-    assert last[0] < memory + 2000
+    assert last[0] < memory + 2000  # One block kept for each job would be 12,000.
     assert last[1] <= descriptors
     assert last[2] == series

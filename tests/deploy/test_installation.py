@@ -27,22 +27,22 @@ def serves(processes, tree, command, directory):
     )
 
 
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """Shared, so that the libraries are installed once."""
+    directory = tmp_path_factory.mktemp("venv")
+    output(sys.executable, "-m", "venv", "--without-pip", directory)
+    return directory
+
+
 @pytest.mark.needs("git")
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip(tree, tmp_path, processes, wheel, source):
-    output(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    requirement = wheel if source == "wheel" else f"git+{PROJECT.as_uri()}"
-    output(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        tmp_path / "venv/bin/python",
-        "install",
-        "--quiet",
-        requirement,
-    )
-    assert serves(processes, tree, [tmp_path / "venv/bin/ibexporter"], tmp_path)
+def test_pip(tree, tmp_path, processes, wheel, venv, source):
+    pip = (sys.executable, "-m", "pip", "--quiet", "--python", venv / "bin/python")
+    assert not (venv / "bin/ibexporter").exists()
+    processes.callback(output, *pip, "uninstall", "--yes", "ibexporter")
+    output(*pip, "install", "--no-compile", wheel if source == "wheel" else f"git+{PROJECT.as_uri()}")
+    assert serves(processes, tree, [venv / "bin/ibexporter"], tmp_path)
 
 
 @pytest.mark.needs("promtool", "amtool")
