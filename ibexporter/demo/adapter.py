@@ -1,5 +1,6 @@
 """A simulated adapter with one port. It answers as sysfs and RDMA netlink would, and knows the truth."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -102,7 +103,8 @@ class Carrier:
             if self.now >= self._slice_end:
                 self.count()
                 self._slice_end = self.now + self.slice_seconds
-                self._set_paces((link.rate or 0) if link.active else 0)
+                # Some drivers, such as EFA's, do not know their rate.
+                self._set_paces((link.rate or math.inf) if link.active else 0)
             self.now = min(until, self._slice_end)
 
     def count(self) -> None:
