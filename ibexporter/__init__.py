@@ -1,3 +1,3 @@
 """InfiniBand and RoCE metrics per port and per job, with TCP fallback detection."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
