@@ -29,10 +29,12 @@ The stacks that carry the data are explained: NCCL where it has started, and not
 under NIXL, and Mooncake are each judged apart from an NCCL in the same process.
 
 The first cause's commands are the whole fix, to be pasted before the launcher. They remove a setting where that is
-enough, and keep shared memory between a node's ranks. There are none where a line could stop the job:
+enough, and keep shared memory between a node's ranks. There are none where a line could stop or slow the job:
 
 - The ports that a setting names are down, or removing it would mix InfiniBand with Ethernet.
 - The ranks have not loaded the library that the line would choose.
+- Open MPI can reach a real adapter only through libfabric. One way has no shared memory, and the other sent 2.1 to 2.8
+  times the data's bytes with Open MPI 5.0 on Soft-RoCE. That one is offered on Soft-RoCE alone, where UCX can hang.
 - A file sets `NCCL_NET`, which no value undoes.
 - Outside a container, the limit on locked memory is too low, and only the operator can raise it.
 

@@ -23,7 +23,12 @@ DEAD = {"name": "mlx5_2", "state": "1: DOWN"}
 EFA = {"name": "rdmap0s0", "module": "efa"}
 INTEL = {"name": "irdma0", "module": "ice", "link_layer": "Ethernet"}
 BROADCOM = {"name": "bnxt_re0", "module": "bnxt_en", "link_layer": "Ethernet"}
-THROUGH_OFI = "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^uct,openib OMPI_MCA_btl_ofi_mode=2"
+SOFT = {"name": "rxe0", "module": "rdma_rxe", "link_layer": "Ethernet"}
+THROUGH_OFI = [
+    "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^uct,openib OMPI_MCA_btl_ofi_mode=2",
+    "export FI_UNIVERSE_SIZE=4 FI_OFI_RXM_USE_SRX=0",
+    "export FI_OFI_RXM_MSG_TX_SIZE=128 FI_OFI_RXM_MSG_RX_SIZE=128",
+]
 FORCED = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self"
 
 
@@ -46,15 +51,18 @@ def case_of(tree, node):
 
 
 FIXES = {
-    "shared memory stays": ([INTEL], OMPI + OFI, FORCED, "", [THROUGH_OFI]),
+    "shared memory stays": ([SOFT], OMPI + OFI, FORCED, "", THROUGH_OFI),
     "nor does cm stay": (
-        [INTEL],
+        [SOFT],
         OMPI + OFI,
         "OMPI_MCA_pml=cm FI_PROVIDER=tcp",
         "",
-        ["unset FI_PROVIDER", THROUGH_OFI],
+        ["unset FI_PROVIDER", *THROUGH_OFI],
     ),
-    "no provider for the adapter": ([INTEL], (*OMPI, *OFI, "/lib/libsiw-rdmav34.so"), FORCED, "", []),
+    "around UCX on Soft-RoCE": ([SOFT], OMPI + OFI + UCX, "OMPI_MCA_pml=ucx UCX_TLS=tcp", "", THROUGH_OFI),
+    "no way around UCX": ([SOFT], UCX, "UCX_NET_DEVICES=eth1", "", []),
+    "libfabric may lose to TCP on hardware": ([INTEL], OMPI + OFI, FORCED, "", []),
+    "no provider for the adapter": ([SOFT], (*OMPI, *OFI, "/lib/libsiw-rdmav34.so"), FORCED, "", []),
     "UCX with verbs": ([BROADCOM], OMPI + UCX, FORCED, "", ["export OMPI_MCA_pml=ucx"]),
     "UCX without verbs": ([BROADCOM], (*OMPI, UCX[0], *VERBS), FORCED, "", []),
     "nothing added on mlx5": ([MLX5], OMPI + UCX, FORCED, "", ["unset OMPI_MCA_pml", "unset OMPI_MCA_btl"]),
@@ -97,13 +105,6 @@ def test_a_fix_is_offered_only_where_it_helps(case_of, name):
     *situation, lines = FIXES[name]
     cause = causes.explain(case_of(*situation))[0]
     assert (list(cause.commands), cause.inferred, cause.code == "undetermined") == (lines, False, False)
-
-
-def test_only_soft_roce_gets_short_queues(case_of):
-    case = case_of([{"name": "rxe0", "module": "rdma_rxe", "link_layer": "Ethernet"}], OMPI + OFI, FORCED)
-    first, *tuning = causes.explain(case)[0].commands
-    assert first == THROUGH_OFI
-    assert "FI_OFI_RXM_MSG_TX_SIZE=128" in " ".join(tuning)
 
 
 @pytest.mark.parametrize(

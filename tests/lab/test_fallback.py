@@ -11,6 +11,7 @@ from tests.support.monitoring import serve
 from tests.support.waiting import wait_for
 
 DIRECTIONS = ("transmitted", "received")
+LARGEST_PACKET_BYTES = 4096
 
 
 class Dataset(BaseHTTPRequestHandler):
@@ -46,6 +47,26 @@ def check_bytes(lab, job, family, figure, **labels):
         )
         assert max(map(abs, errors)) < 0.03
     return counted
+
+
+def pasted(report):
+    return "\n".join(line.strip() for line in report.splitlines() if line.startswith(" " * 12))
+
+
+def check_shared_memory(lab, jobs, setup):
+    """Two ranks on one node use neither TCP nor the adapter. A mapped segment would not show that."""
+
+    def counters():
+        files = (
+            "/sys/class/net/lo/statistics/tx_bytes /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"
+        )
+        return [int(number) for text in lab.run_everywhere(f"cat {files}") for number in text.split()]
+
+    before = counters()
+    job = jobs.mpi(setup, "--seconds 3", nodes=1)
+    exchanged = job.wait_for("bytes", 2)[0]["bytes"]
+    advances = [after - first for first, after in zip(before, counters(), strict=True)]
+    assert sum(advances[::2]) + LARGEST_PACKET_BYTES * sum(advances[1::2]) < exchanged / 10
 
 
 def test_a_job_over_verbs_reads_rdma_even_while_it_downloads(lab, jobs, figure):
@@ -113,8 +134,8 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     assert (report["ended"], report["verdict"]) == (True, "tcp_fallback")
     assert f'"job_id": "{job.id}"' in lab.n2.run("journalctl -u ibexporter -g 'job ended' -o cat")
 
-    printed = [line.strip() for line in own.stdout.splitlines() if line.startswith(" " * 12)]
-    fixed = jobs.mpi("\n".join(printed))
+    check_shared_memory(lab, jobs, pasted(own.stdout))
+    fixed = jobs.mpi(pasted(own.stdout))
     fixed.wait_for("started", 2)
     fixed.verdict_becomes("rdma")
     wait_for(lambda: notifications()[-1]["status"] == "resolved", seconds=180, every=1)
@@ -132,11 +153,19 @@ SETTINGS = {
 
 @pytest.mark.exhaustive  # `make stacks` has the same causes
 @pytest.mark.parametrize("cause", SETTINGS)
-def test_a_setting_that_forces_tcp_is_named(lab, jobs, cause):
+def test_a_setting_that_forces_tcp_is_named_and_fixed(lab, jobs, cause):
     job = jobs.mpi(f"{UNLIMITED}; {SETTINGS[cause]}")
     job.wait_for("started", 2)
     job.verdict_becomes("tcp_fallback")
     assert lab.n2.scrape().labels("ib_job_main_cause", "cause", job_id=job.id) == {cause}
+    setup = "\n".join([UNLIMITED, SETTINGS[cause], *job.report(lab.n2)["causes"][0]["commands"]])
+    job.stop()
+    job.wait()
+
+    check_shared_memory(lab, jobs, setup)
+    fixed = jobs.mpi(setup)
+    fixed.wait_for("started", 2)
+    fixed.verdict_becomes("rdma")
 
 
 @pytest.mark.parametrize(

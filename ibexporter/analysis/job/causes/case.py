@@ -94,6 +94,10 @@ class Case(Grounds, frozen=True):
         return any(driver.startswith("mlx") for driver in self.drivers)
 
     @property
+    def is_soft_roce(self) -> bool:
+        return self.drivers == ["rxe"]
+
+    @property
     def may_open_device(self) -> bool:
         files = self.runtime.device_files
         return files is None or any(files.values())

@@ -50,7 +50,8 @@ def choose_a_path(case: Case) -> Sequence[str]:
     if not case.may_open_device or not case.library("libibverbs") or lacks_provider:
         return ()
     if layer == "libfabric":
-        return (*_OFI, *_SHORT_QUEUES) if case.drivers == ["rxe"] else _OFI
+        # In Open MPI 5.0 this way sends twice the data's bytes, so on a real adapter it may well lose to TCP.
+        return (*_OFI, *_SHORT_QUEUES) if case.is_soft_roce else ()
     return (f"export {PML}=ucx",) if layer and case.library("libuct_ib") else ()
 
 
@@ -102,7 +103,9 @@ def openmpi_forced_tcp(case: Case) -> str | None:
 
 @rule(
     "Open MPI has not picked this kind of adapter by itself.",
-    "Choose the RDMA path yourself. The operator can make it the default in openmpi-mca-params.conf.",
+    "Choose the RDMA path yourself: pml=ucx where UCX drives the adapter. Otherwise time both ways through libfabric "
+    "against TCP: pml=cm with mtl=ofi has no shared memory, and pml=ob1 with btl_ofi_mode=2 has less bandwidth. The "
+    "operator can make the choice the default in openmpi-mca-params.conf.",
     commands=choose_a_path,
     confirm="mpirun --mca pml_base_verbose 10 --mca mtl_base_verbose 10 ...",
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from ibexporter.analysis.job.causes.case import OPERATOR, Case, clear, rule, selects
+from ibexporter.analysis.job.causes.case import OPERATOR, Case, Commands, clear, rule, selects
 from ibexporter.analysis.job.causes.openmpi import choose_a_path
 from ibexporter.analysis.job.profile import ucx_allows
 from ibexporter.model.snapshot import PortState
@@ -31,6 +31,11 @@ PROVIDER_VARIABLES = (
 
 def _has_ucx(case: Case) -> bool:
     return bool(case.carries("libucp"))
+
+
+def _unless_soft_roce(commands: Commands) -> Commands:
+    """UCX can hang on Soft-RoCE, so there the only way off TCP leads around it."""
+    return lambda case: choose_a_path(case) if case.is_soft_roce else commands(case)
 
 
 def _expand(item: str) -> list[str]:
@@ -69,7 +74,7 @@ def _name_ports(case: Case) -> Sequence[str]:
 @rule(
     "UCX_TLS leaves out every RDMA transport.",
     "Remove the setting, or add `ib` to it.",
-    commands=clear("UCX_TLS"),
+    commands=_unless_soft_roce(clear("UCX_TLS")),
 )
 def ucx_forced_tcp(case: Case) -> str | None:
     setting = case.get("UCX_TLS")
@@ -85,7 +90,7 @@ def ucx_forced_tcp(case: Case) -> str | None:
     "UCX_NET_DEVICES names no active RDMA port. An IP interface such as ib0 means TCP.",
     "Name each RDMA port in full, as in mlx5_0:1, or remove the setting. UCX takes no globs, and needs the port's "
     "number before version 1.21. If the ports that it names are down, repair them.",
-    commands=_name_ports,
+    commands=_unless_soft_roce(_name_ports),
     doubt=lambda case: (
         "ucx_info -v" if any(ucx_selects(case.get("UCX_NET_DEVICES"), port) for port in case.active) else ""
     ),
@@ -158,7 +163,6 @@ def psm3_forced_sockets(case: Case) -> str | None:
 @rule(
     "UCX does not drive iWARP adapters.",
     "Use an MPI that goes through libfabric's verbs provider.",
-    commands=choose_a_path,
     confirm="ucx_info -d",
 )
 def ucx_skips_iwarp(case: Case) -> str | None:
