@@ -248,6 +248,7 @@ DAPL = (*INTEL, "lib/libdat2.so.2", "lib/libdaploscm.so.2")
         (OMPI + UCX, "OMPI_MCA_btl_openib_ib_service_level=2", [], ["variable_ignored"]),
         (OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=2", ["2 on 2"], []),
         (NCCL + OMPI + UCX, "NCCL_IB_SL=2 UCX_IB_SL=3", ["2 on 2"], []),
+        (NCCL, "NCCL_IB_SL=2#why", ["2 on 2"], []),
         (NCCL + NIXL, "UCX_IB_SL=3", ["3 on 3"], []),
         (NCCL, "NCCL_IB_PKEY=1 NCCL_IB_TC=41", ["0x8002", "41"], []),
         (NCCL, "NCCL_IB_PKEY=0x8002", ["index 32770"], ["pkey_absent"]),

@@ -113,6 +113,7 @@ def test_a_fix_is_offered_only_where_it_helps(case_of, name):
         (GpuDirect.PEER_MEMORY, "NCCL_NET_GDR_LEVEL=LOC", ""),
         (GpuDirect.PEER_MEMORY, "", "NCCL_NET_GDR_LEVEL=0"),
         (GpuDirect.DMA_BUF, "NCCL_DMABUF_ENABLE=0", ""),
+        (GpuDirect.DMA_BUF, "", "NCCL_DMABUF_ENABLE=0#why"),
         (GpuDirect.NEITHER, "", ""),
     ],
 )
@@ -154,7 +155,7 @@ def test_a_pod_is_not_judged_by_the_nodes_interfaces(case_of):
     ("mapped", "exported", "first_slots", "lines"),
     [
         (NCCL, "NCCL_IB_GID_INDEX=0", (0, 0), ("export NCCL_IB_GID_INDEX=3",)),
-        (NCCL, "NCCL_IB_GID_INDEX=0", (0, 4), ()),
+        (NCCL, "NCCL_IB_GID_INDEX=0#why", (0, 4), ()),
         (NEW_NCCL, "NCCL_IB_GID_INDEX=0", (0, 4), ("unset NCCL_IB_GID_INDEX",)),
         (UCX, "UCX_IB_GID_INDEX=0", (0, 4), ("unset UCX_IB_GID_INDEX",)),
         (NCCL + UCX, "NCCL_IB_HCA=mlx5_1 UCX_NET_DEVICES=mlx5_3:1 UCX_IB_GID_INDEX=7", (0, 4), None),

@@ -111,7 +111,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
 
     firing = f'ALERTS{{alertname="IBJobTcpFallback",alertstate="firing",job_id="{job.id}"}}'
     assert len(wait_for(lambda: lab.prometheus.query(firing), seconds=180, every=0.5)) == 1
-    figure(f"IBJobTcpFallback fires after {time.monotonic() - began:.0f} s, scraping every 15 s")
+    figure(f"IBJobTcpFallback fires after {time.monotonic() - began:.0f} s, scraping every 5 s")
     (alert,) = wait_for(notifications)[0]["alerts"]
     assert alert["labels"]["cause"] == "openmpi_forced_tcp"
     assert "on 2 node(s)" in alert["annotations"]["description"]

@@ -125,7 +125,7 @@ def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ..
     faults: list[Finding] = []
     ignored: list[tuple[Variable, str]] = []
     for variable in VARIABLES:
-        text, shown = case.get(variable.name), case.show(variable.name)
+        text, shown = case.numeral(variable.name), case.show(variable.name)
         number = _number(text, variable.is_hex)
         if text.lower() in ("", "auto", "-1") or (
             variable.setting == PKEY and number == 0 and not variable.is_index

@@ -1,5 +1,6 @@
 """The evidence that the rules look at, and what a rule is."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ class Case(Grounds, frozen=True):
 
     def get(self, variable: str) -> str:
         return self.source(variable)[0]
+
+    def numeral(self, variable: str) -> str:
+        """The value of a setting that takes a number. NCCL ignores what follows one, such as a comment."""
+        value = self.get(variable)
+        start = re.match(r"\s*(-?(?:0[xX][0-9a-fA-F]+|[0-9]+))", value)
+        return start[1] if start and variable.startswith("NCCL_") else value
 
     def show(self, *variables: str) -> str:
         """The settings as the user would have typed them."""

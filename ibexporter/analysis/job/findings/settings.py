@@ -72,7 +72,7 @@ def bad_gid(case: Case) -> Finding | None:
         "MV2_DEFAULT_GID_INDEX": case.uses(MVAPICH),
     }
     for variable, is_read in readers.items():
-        text = case.get(variable)
+        text = case.numeral(variable)
         if not (is_read and text.isascii() and text.isdecimal() and int(text) < GID_SLOTS):
             continue
         for port in _ports_of(case, variable):
@@ -131,7 +131,7 @@ def gpudirect_off(case: Case) -> Finding | None:
         return None
     if case.get(GDR_LEVEL) in TOO_CLOSE:
         return GPUDIRECT_OFF.found(f"The ranks have {case.show(GDR_LEVEL)}. {ACS}", actor=USER)
-    if support == {GpuDirect.DMA_BUF} and case.get("NCCL_DMABUF_ENABLE") == "0":
+    if support == {GpuDirect.DMA_BUF} and case.numeral("NCCL_DMABUF_ENABLE") == "0":
         evidence = f"The ranks have {case.show('NCCL_DMABUF_ENABLE')}, and nvidia_peermem is not loaded."
         return GPUDIRECT_OFF.found(f"{evidence} {ACS}", actor=USER)
     if support == {GpuDirect.NEITHER}:
