@@ -16,6 +16,12 @@ CLONE_NEWNET = 0x40000000
 BRIDGES = {"management": "192.0.2.254", "fabric": "198.51.100.254"}
 # Soft-RoCE stays deaf after its interface has been down.
 RECREATE_ADAPTER = "rdma link delete rxe0; rdma link add rxe0 type rxe netdev eth1"
+UNUSED_MODULES = "kvm_amd,kvm,ata_generic,ata_piix,floppy,i2c_piix4,ib_iser,pcspkr,psmouse,serio_raw"
+# All after the interfaces' names save emulation. Without random addresses, QEMU reuses the code it has translated.
+KERNEL_LINE = (
+    f"console=ttyS0 net.ifnames=0 modprobe.blacklist={UNUSED_MODULES}"
+    " mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests tsc=reliable quiet"
+)
 
 
 def enter_private_network():
@@ -45,14 +51,11 @@ class Node:
         disk = self.directory / f"{self.name}.qcow2"
         overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", image / "disk", disk]
         subprocess.run(overlay, check=True)
-        kernel_line = (
-            "root=/dev/vda rw console=ttyS0 modprobe.blacklist=kvm_amd,kvm net.ifnames=0 mitigations=off"
-        )
         command = [
             *("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-nodefaults", "-display", "none"),
             *("-cpu", "qemu64,+sse4.2,+ssse3,+sse4.1,+popcnt", "-device", "virtio-rng-pci"),
             *("-kernel", image / "kernel", "-initrd", image / "initrd"),
-            *("-append", f"{kernel_line} systemd.hostname={self.name}"),
+            *("-append", f"{KERNEL_LINE} systemd.hostname={self.name}"),
             *("-drive", f"file={disk},if=virtio,cache=unsafe"),
             *("-virtfs", f"local,path={self.directory / 'share'},mount_tag=lab,security_model=none"),
             *("-serial", f"file:{self.directory / self.name}.console"),

@@ -47,7 +47,11 @@ def lab():
         ]
         scraping = [{"job_name": "ibexporter", "static_configs": named}]
         lab.prometheus = Prometheus(
-            processes, Path(name) / "prometheus", scraping, alertmanager=lab.alertmanager.address
+            processes,
+            Path(name) / "prometheus",
+            scraping,
+            interval="5s",
+            alertmanager=lab.alertmanager.address,
         )
         yield lab
 

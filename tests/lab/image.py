@@ -20,7 +20,7 @@ SUITE = os.environ.get("LAB_SUITE", "trixie")
 KEYRING = "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg"
 
 PACKAGES = """
-    systemd-sysv udev dbus kmod iproute2 procps ethtool curl openssh-server
+    systemd-sysv udev dbus kmod iproute2 procps ethtool curl openssh-server busybox-static
     rdma-core ibverbs-providers perftest nfs-kernel-server
     slurmd slurmctld slurm-client munge openmpi-bin python3 python3-mpi4py python3-venv
 """.split()  # noqa: SIM905
@@ -56,6 +56,27 @@ EOF
 systemctl enable lab.service
 """
 
+# Debian's initrd runs a systemd of its own, which takes as long as the rest of the boot. This one only mounts the disk.
+INITRD = """
+mkdir -p /initrd/dev /initrd/disk
+cd /initrd
+cp /usr/bin/busybox .
+echo '#!/busybox sh' > init
+modprobe --set-version "$(ls /lib/modules)" --show-depends --all virtio_blk ext4 > /tmp/modules
+for module in $(awk '$1 == "insmod" && !seen[$2]++ {print $2}' /tmp/modules); do
+    name=$(basename "$module" .xz)
+    busybox xzcat "$module" > "$name"
+    echo "/busybox insmod /$name" >> init
+done
+cat >> init <<EOF
+/busybox mount -t devtmpfs none /dev
+/busybox mount -t ext4 /dev/vda /disk
+exec /busybox switch_root /disk /sbin/init
+EOF
+chmod +x init
+find . | busybox cpio -o -H newc > /boot/initrd
+"""
+
 
 def mirror_arguments(suite):
     """The lab uses this machine's Debian mirror, with the options that the mirror needs."""
@@ -77,14 +98,15 @@ def build(target, dependencies):
             "--include=" + ",".join(PACKAGES + KERNEL[SUITE]),
             *(SUITE, root, *sources),
         ],
+        env=os.environ | {"INITRD": "No"},
         check=True,
     )
     python = output("chroot", root, "python3", "-c", "import sys; print('%d.%d' % sys.version_info[:2])")
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     output(*download, "--python-version", python.strip(), "--dest", root / "wheels", *dependencies)
-    output("env", "-i", "PATH=/usr/sbin:/usr/bin", "chroot", root, "sh", "-ec", CUSTOMISE)
+    output("env", "-i", "PATH=/usr/sbin:/usr/bin", "chroot", root, "sh", "-ec", CUSTOMISE + INITRD)
     shutil.copy(next(root.glob("boot/vmlinuz-*")), target / "kernel")
-    shutil.copy(next(root.glob("boot/initrd.img-*")), target / "initrd")
+    shutil.copy(root / "boot/initrd", target / "initrd")
     output("mke2fs", "-q", "-t", "ext4", "-d", root, target / "disk", "6G")
     shutil.rmtree(root)
 
@@ -92,7 +114,7 @@ def build(target, dependencies):
 def cached_image():
     """The directory holding `kernel`, `initrd` and `disk`."""
     dependencies = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
-    recipe = shlex.join([*PACKAGES, *KERNEL[SUITE], *dependencies, CUSTOMISE])
+    recipe = shlex.join([*PACKAGES, *KERNEL[SUITE], *dependencies, CUSTOMISE, INITRD])
     image = CACHE / f"{SUITE}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not image.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

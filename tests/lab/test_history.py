@@ -24,7 +24,7 @@ def output(lab, name, holding):
     def read():
         return lab.n1.attempt(f"cat '{name}'", "user1").stdout
 
-    return wait_for(lambda: holding in (text := read()) and text, 240, every=2)
+    return wait_for(lambda: holding in (text := read()) and text, 240, every=1)
 
 
 def counted(text):
@@ -36,9 +36,9 @@ def counted(text):
 def wait_until_recorded(lab):
     for node in lab.nodes:
         settled(node)
-    for series in ("min(timestamp(ib_devices))", "cluster:ib_rules:time", "cluster:ib_rules:time"):
-        now = time.time()
-        wait_for(lambda query=f"{series} > {now}": lab.prometheus.query(query), every=0.5)
+    scraped = f"count(timestamp(ib_devices) > {time.time()})"
+    wait_for(lambda: lab.prometheus.value(scraped) == len(lab.nodes), every=0.5)
+    lab.prometheus.wait_for_rules()
 
 
 def install_scripts(lab, jobs):

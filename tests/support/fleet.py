@@ -53,7 +53,4 @@ class Fleet:
         newest = min(node.now for node in self.nodes.values()) - 0.5
         scraped = f"count(ibexporter_sample_timestamp_seconds > {newest})"
         wait_for(lambda: self.prometheus.value(scraped) == 2 * len(self.nodes))
-        # An evaluation that begins after this has ended once the next has begun.
-        for _ in range(2):
-            seen = time.time()
-            wait_for(lambda seen=seen: self.prometheus.query(f"cluster:ib_rules:time > {seen}"))
+        self.prometheus.wait_for_rules()

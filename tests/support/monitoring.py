@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import threading
+import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -68,6 +69,12 @@ class Prometheus:
 
     def value(self, expression):
         return next((value for _, value in self.query(expression)), None)
+
+    def wait_for_rules(self):
+        """An evaluation that begins after this call has ended once the next has begun."""
+        for _ in range(2):
+            seen = time.time()
+            wait_for(lambda seen=seen: self.query(f"cluster:ib_rules:time > {seen}"))
 
 
 def targets(addresses, cluster):
