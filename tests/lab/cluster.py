@@ -17,10 +17,10 @@ BRIDGES = {"management": "192.0.2.254", "fabric": "198.51.100.254"}
 # Soft-RoCE stays deaf after its interface has been down.
 RECREATE_ADAPTER = "rdma link delete rxe0; rdma link add rxe0 type rxe netdev eth1"
 UNUSED_MODULES = "kvm_amd,kvm,ata_generic,ata_piix,floppy,i2c_piix4,ib_iser,pcspkr,psmouse,serio_raw"
-# All after the interfaces' names save emulation. Without random addresses, QEMU reuses the code it has translated.
+# All after the interfaces' names save emulation.
 KERNEL_LINE = (
     f"console=ttyS0 net.ifnames=0 modprobe.blacklist={UNUSED_MODULES}"
-    " mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests tsc=reliable quiet"
+    " mitigations=off init_on_alloc=0 cryptomgr.notests tsc=reliable quiet"
 )
 
 
