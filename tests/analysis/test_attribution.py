@@ -86,6 +86,15 @@ def test_a_ucx_job_beside_bursts_of_a_listed_owner(neighbour, query_seconds):
     assert_in_range(node, *node.jobs)
 
 
+def test_a_listed_job_that_starts_after_a_busy_hidden_one_loses_no_round():
+    node = Node()
+    node.ucx("A", 10 * GB)
+    late = node.flow("B", pairs=40)
+    node.rest(5).run(13)
+    late.sends = late.receives = 20 * GB
+    assert_own(node.run(20).play(0), "A", "B", within=0.1)
+
+
 def test_a_ucx_job_beside_thousands_of_idle_storage_connections_is_judged_and_gets_most_of_its_bytes():
     node = Node()
     node.flow(KERNEL, 0, 2 * GB, pairs=3000, busy=20)

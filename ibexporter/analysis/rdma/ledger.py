@@ -40,6 +40,8 @@ FINAL_SECONDS = 1.5
 GAP_SECONDS = 10
 # A port's packets and peaks are a job's own if the job had this part of its bytes.
 OWN_PORT = 0.99
+# A new job's queue pairs usually wake within this time. Until they do, rounds come as often as the budget allows.
+WAKING_SECONDS = 120
 
 
 @dataclass
@@ -89,6 +91,7 @@ class PortLedger:
         self._final_at = math.inf
         self._has_numbered = False
         self._has_seen_first_bytes = False  # since an owner last came
+        self._woken: set[Owner] = set()  # the measured owners that have been seen to move
 
     @property
     def pending(self) -> Pair:
@@ -149,14 +152,16 @@ class PortLedger:
         self._has_seen_first_bytes |= any(
             any(e.bytes) and e.unmeasured <= either.unmeasured for e in complete
         )
+        self._woken.update(owner for e in complete for owner, queues in e.numbered.items() if any(queues))
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
-        self.watch = self._next_watch(owners.watch, has_changed=self._changed_at == interval.end)
+        self.watch = self._next_watch(owners, interval.end)
         return outcome
 
     def _note_changes(self, interval: Interval, earlier: Owners, owners: Owners) -> None:
         has_lost_one = False
         if owners is not earlier and owners.everyone != earlier.everyone:
             self._changed_at = interval.end
+            self._woken &= owners.everyone
             self._has_seen_first_bytes &= owners.everyone <= earlier.everyone
             if has_lost_one := not earlier.everyone <= owners.everyone:
                 self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
@@ -234,12 +239,19 @@ class PortLedger:
         if interval.packets and (job := self._packet_user.take()) and not interval.queries:
             outcome.credits.append((Account(PACKETS, job), interval.packets))
 
-    def _next_watch(self, wanted: Watch, has_changed: bool) -> Watch:
+    def _next_watch(self, owners: Owners, now: float) -> Watch:
         """Owners stay watched until the evidence that waits for them is complete."""
+        wanted = owners.watch
         if not self._backlog:
             return wanted
-        # A new job waits for its verdict, and pairs that its start wakes may wrap unless they are soon followed.
-        hurry = self._backlog.wants_round or has_changed or not wanted or not self._has_seen_first_bytes
+        # Among a hidden owner's packets, pairs that wake go unnoticed until a round, by when they may have wrapped.
+        may_wake = (
+            bool(owners.hidden)
+            and now - self._changed_at < WAKING_SECONDS
+            and any(isinstance(owner, str) for owner in owners.measured - self._woken)
+        )
+        is_new = self._changed_at == now or not self._has_seen_first_bytes
+        hurry = self._backlog.wants_round or is_new or may_wake or not wanted
         return replace(self.watch | wanted, hurry=hurry)
 
     def _leave(self, reason: str, amount: Pair) -> None:
