@@ -8,6 +8,8 @@ from ibexporter.model.hardware import ACTIVE, Device, Gid, GpuDirect, Link, Pcie
 from ibexporter.model.records import TX
 
 SICK_RAIL, STORAGE_RAIL = 7, 8
+# The ranks at the far end of this rail are slow to post their buffers.
+NOT_READY_RAIL = 3
 LANES, STORAGE_PRIORITY = 4, 3
 RATE = 50_000_000_000
 TABLES = Tables((0xFFFF, 0x8002), tuple(level % LANES for level in range(16)), 4096, 4, RATE)
@@ -55,6 +57,8 @@ def slow_counters(adapter: SimulatedAdapter, is_sick: bool, seconds: int) -> dic
         notifications = {HARDWARE["np_cnp_sent"]: 40 * seconds, HARDWARE["rp_cnp_handled"]: 25 * seconds}
         return values | notifications | dict.fromkeys(ETHERNET.values(), 0)
     values[counters.WIDE_TRANSMIT_WAIT] = int(total.waits)
+    if adapter.device.name == f"mlx5_{NOT_READY_RAIL}":
+        values[HARDWARE["rnr_nak_retry_err"]] = int(total.packets[TX] / 50) % (1 << 32)
     if is_sick:
         values[counters.STANDARD["link_error_recovery"]] = 255
         values[counters.STANDARD["symbol_error"]] = seconds // 3 % 60_000
