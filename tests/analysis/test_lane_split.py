@@ -164,6 +164,18 @@ def test_honest_jobs_on_any_lanes_never_get_much_more_than_their_own(seed):
     assert_adds_up(node)
 
 
+def test_jobs_are_forgotten_on_a_port_whose_lanes_are_never_read():
+    node = Node()
+    never_changing = {}
+    node.slow_counters = lambda adapter: never_changing
+    for job in map(str, range(100)):
+        node.flow(job, GB)
+        node.run(2).end_job(job)
+        node.tick(600)
+    (ledger,) = node._analyzer._attribution._ledgers.values()
+    assert sum(len(period.given) for period in ledger._lanes._periods) < 10
+
+
 def test_a_job_gets_every_lane_of_a_port_that_is_its_own():
     node = Node(lanes=4)
     node.flow("A", GB, lane=2)

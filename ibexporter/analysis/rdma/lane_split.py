@@ -12,7 +12,7 @@ from ibexporter.analysis.link.lane_use import PRIORITY, VL, Delay, LaneUse
 from ibexporter.analysis.rdma.estimates import within
 from ibexporter.analysis.rdma.payouts import ESTIMATED, EXCLUSIVE, POSSIBLE, UNATTRIBUTED, Account, Amounts
 from ibexporter.model.records import RX, TX, Pair, add, subtract
-from ibexporter.model.usage import Outsider, Owner
+from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner
 
 SHARED = Account(UNATTRIBUTED, Outsider.UNKNOWN.value)
 # The lanes agree with the port if they lack no more than this part of its bytes.
@@ -21,6 +21,8 @@ AGREEMENT = 0.03
 IN_USE, OF_BACKGROUND = 0.001, 0.25
 # A job with this part of the port's bytes has all its lanes.
 OWN_PORT = 0.9
+# A period has entries for each job, so it must end even on a port whose lanes are never read.
+LONGEST_PERIOD_SECONDS = 3600
 MEASURED_OUTSIDERS = (Outsider.KERNEL, Outsider.NO_JOB)
 NOTHING: Pair = (0, 0)
 
@@ -105,9 +107,10 @@ class LaneSplit:
     def bytes(self) -> Pair:
         return reduce(add, (period.held.get(SHARED, NOTHING) for period in self._periods), NOTHING)
 
-    @property
-    def waiting_since(self) -> float | None:
-        return self._periods[-1].start if self._periods[-1].held else None
+    def is_overdue(self, now: float) -> bool:
+        """Whether the open period should end although the lanes have not been read."""
+        period = self._periods[-1]
+        return now - period.start > (LONGEST_WAIT if period.held else LONGEST_PERIOD_SECONDS)
 
     def count(self, start: float, moved: Pair, claims: Mapping[str, str], is_settled: bool = False) -> None:
         period = self._periods[-1]

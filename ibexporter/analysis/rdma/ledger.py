@@ -193,8 +193,7 @@ class PortLedger:
     def _split_by_lanes(
         self, interval: Interval, sweep: Sweep | None, port: PortHistory, outcome: Outcome
     ) -> None:
-        is_overdue = interval.end - (self._lanes.waiting_since or math.inf) > LONGEST_WAIT
-        if sweep or is_overdue:
+        if sweep or self._lanes.is_overdue(interval.end):
             self._lanes.end_period(interval.end, sweep.lanes if sweep else LaneUse())
         for period, amounts, shares in self._lanes.close(
             lane_of(Wish(), port.lane_kind, port.reading.tables)
