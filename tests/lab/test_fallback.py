@@ -222,7 +222,7 @@ def test_storage_over_rdma_does_not_clear_a_fallback(lab, jobs, figure):
 
     storage, tcp = (
         advance("ib_port_data_transmitted_bytes_total"),
-        advance("ib_job_tcp_transmitted_bytes_total"),
+        advance("ib_job_tcp_transmitted_bytes_total", job_id=job.id),
     )
     kernel = advance("ib_unattributed_transmitted_bytes_total", reason="kernel")
     figure(
