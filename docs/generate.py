@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ibexporter.analysis.job import causes, requests
-from ibexporter.analysis.job.findings.kinds import KINDS
 from ibexporter.analysis.link import health
+from ibexporter.diagnoses import causes, requests
+from ibexporter.diagnoses.findings.kinds import KINDS
 from ibexporter.metrics import families
 from ibexporter.model import counters
 from ibexporter.model.snapshot import UNKNOWN_REASONS

@@ -18,8 +18,8 @@ from grafana.queries import (
     rate,
 )
 from grafana.words import LINK_PROBLEMS, RANKED_VERDICTS, TROUBLES
+from ibexporter.cluster.archive import FALLBACK, MAYBE_SENT, RUNS, SENT, TCP_SENT
 from ibexporter.model.verdicts import GRAVITY, Verdict
-from ibexporter.report.archive import FALLBACK, MAYBE_SENT, RUNS, SENT, TCP_SENT
 
 WHOLE = f'{CLUSTER}, job_id="$job"'
 NODES = f'{CLUSTER}, instance=~"$nodes"'

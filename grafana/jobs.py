@@ -5,7 +5,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from grafana.panels import JOB_PAGE, TIME, Column, board, listing
 from grafana.queries import CLUSTER, OR_NO_RULES, identity, labelled, of_life
 from grafana.words import RANKED_VERDICTS
-from ibexporter.report.archive import MAYBE_SENT, SENT, TCP_SENT
+from ibexporter.cluster.archive import MAYBE_SENT, SENT, TCP_SENT
 
 # The rules have a job's last counts this long after its end.
 SETTLING_SECONDS = 90

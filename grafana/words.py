@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ibexporter.analysis.job.causes import BY_CODE
-from ibexporter.analysis.job.findings.kinds import KINDS
-from ibexporter.analysis.job.requests import FAULTS
 from ibexporter.analysis.link.health import NOTICES, PROBLEMS
+from ibexporter.diagnoses.causes import BY_CODE
+from ibexporter.diagnoses.findings.kinds import KINDS
+from ibexporter.diagnoses.requests import FAULTS
 from ibexporter.model.snapshot import UNKNOWN_REASONS
 from ibexporter.model.verdicts import GRAVITY, Verdict
 

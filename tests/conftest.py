@@ -29,7 +29,7 @@ SLOW_FILES = [
     "tests/analysis/test_tcp.py",
     "tests/daemon/test_security.py",
     "tests/cli/test_run.py",
-    "tests/report/test_history.py",
+    "tests/cluster/test_history.py",
     "tests/cli/test_job.py",
 ]
 

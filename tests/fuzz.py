@@ -5,9 +5,10 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["ibexporter"]):
-    from ibexporter.analysis.job import causes, profile, requests
-    from ibexporter.analysis.job.causes.case import Case
+    from ibexporter.analysis.job import profile
     from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
+    from ibexporter.diagnoses import causes, requests
+    from ibexporter.diagnoses.facts import Case
     from ibexporter.kernel import allowlist, mad, netlink, network, processes, rdma_netlink, sock_diag, umad
     from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
     from ibexporter.model.hostlist import HostList

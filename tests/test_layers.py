@@ -13,11 +13,13 @@ MAY_IMPORT = {
     "kernel": "model",
     "schedulers": "model kernel",
     "inspector": "model kernel",
-    "analysis": "model",
+    "diagnoses": "model analysis",
+    "analysis": "model diagnoses",
     "sampler": "model kernel schedulers inspector analysis",
-    "metrics": "model analysis",
-    "report": "model analysis",
-    "serve": "model metrics report sampler",
+    "metrics": "model diagnoses analysis",
+    "cluster": "model diagnoses analysis views",
+    "views": "model diagnoses analysis cluster",
+    "serve": "model metrics views sampler",
     "demo": "model kernel analysis sampler",
 }
 CLOCKS_AND_THREADS = {"time", "datetime", "threading", "asyncio"}
@@ -48,7 +50,7 @@ def test_every_package_has_its_place():
 @pytest.mark.parametrize(
     ("package", "barred"),
     [
-        *((package, CLOCKS_AND_THREADS | INPUT_AND_OUTPUT) for package in ("model", "analysis")),
+        *((package, CLOCKS_AND_THREADS | INPUT_AND_OUTPUT) for package in ("model", "analysis", "diagnoses")),
         *((package, CLOCKS_AND_THREADS) for package in ("kernel", "schedulers")),
     ],
 )

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
-from ibexporter.analysis.examination import Examination
 from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
+from ibexporter.analysis.job_findings import Examination
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
 from ibexporter.analysis.tcp.peers import Site
-from ibexporter.model.observation import Observation, Wants
+from ibexporter.model.readings import Observation, Wants
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import JobReading

@@ -12,7 +12,7 @@ from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.rdma.ledger import Outcome, PortLedger
 from ibexporter.analysis.rdma.owners import Owners, Population, find_owners
 from ibexporter.model.hardware import Device, DeviceReading, PortId
-from ibexporter.model.observation import Observation
+from ibexporter.model.readings import Observation
 from ibexporter.model.snapshot import PortTraffic
 from ibexporter.model.usage import Usage, Watch
 from ibexporter.model.workload import Runtime

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from ibexporter.model.observation import SourceStatus
+from ibexporter.model.readings import SourceStatus
 
 # Some steps do not run in every sample, so a failure counts until each has had its turn again.
 FAILURE_SECONDS = 15

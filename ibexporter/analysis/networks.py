@@ -10,7 +10,7 @@ from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
 from ibexporter.analysis.tcp.peers import Site, Surroundings
 from ibexporter.analysis.tcp.short_connections import ShortConnections
 from ibexporter.model.networking import Socket
-from ibexporter.model.observation import Observation
+from ibexporter.model.readings import Observation
 
 
 class Networks:

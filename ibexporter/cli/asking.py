@@ -11,7 +11,7 @@ import msgspec
 from ibexporter.cli.main import DEFAULT_SOCKET
 from ibexporter.errors import UsageError
 from ibexporter.model.snapshot import Snapshot
-from ibexporter.report.answers import Answer, Question, answer
+from ibexporter.views.node.answers import Answer, Question, answer
 
 PATIENCE_SECONDS = 10
 

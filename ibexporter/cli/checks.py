@@ -12,13 +12,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import causes, profile
-from ibexporter.analysis.job.causes import host, openmpi
-from ibexporter.analysis.job.causes.case import Case, clear
-from ibexporter.analysis.job.findings import settings
-from ibexporter.analysis.job.findings.kinds import IDLE_RAILS
-from ibexporter.analysis.job.requests import check_requests
+from ibexporter.analysis.job import profile
 from ibexporter.analysis.link import health
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.causes import host, openmpi
+from ibexporter.diagnoses.facts import Case, clear
+from ibexporter.diagnoses.findings import settings
+from ibexporter.diagnoses.findings.kinds import IDLE_RAILS
+from ibexporter.diagnoses.requests import check_requests
 from ibexporter.kernel import stack_files
 from ibexporter.kernel.files import decode, read_link, read_text
 from ibexporter.kernel.processes import parse_environment
@@ -27,7 +28,7 @@ from ibexporter.model.hardware import Device
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import UNKNOWN_REASONS, Finding, PortState, Snapshot
 from ibexporter.model.workload import Runtime, SettingsFile
-from ibexporter.report.answers import NodeReport
+from ibexporter.views.node.answers import NodeReport
 
 Status = Literal["ok", "warn", "fail"]
 

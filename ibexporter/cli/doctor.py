@@ -7,9 +7,9 @@ from argparse import Namespace
 
 from ibexporter.cli import asking, checks
 from ibexporter.cli.setup import build_setup, start_quiet_logging
-from ibexporter.report.answers import Question
-from ibexporter.report.terminal import Terminal, labelled, text
 from ibexporter.sampler.node import NodeSampler
+from ibexporter.views.node.answers import Question
+from ibexporter.views.terminal import Terminal, labelled, text
 
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 LABEL_WIDTH = 16

@@ -9,15 +9,15 @@ import time
 from argparse import Namespace
 
 from ibexporter.cli import asking, history
+from ibexporter.cluster.job_history import Story
 from ibexporter.errors import NotFound, UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.model.snapshot import JobState
 from ibexporter.model.verdicts import Verdict
 from ibexporter.printable import printable
-from ibexporter.report import job_report
-from ibexporter.report.answers import JobReport, Question
-from ibexporter.report.story_records import Story
-from ibexporter.report.story_text import show_story
+from ibexporter.views.job.text_report import show_story
+from ibexporter.views.node import job_report
+from ibexporter.views.node.answers import JobReport, Question
 
 # The node stays out of use until its epilog is done.
 END_SECONDS, PROMETHEUS_SECONDS = 4, 4

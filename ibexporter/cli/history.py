@@ -10,12 +10,12 @@ from datetime import time as time_of_day
 from msgspec.structs import replace
 
 from ibexporter import config
+from ibexporter.cluster import archive
+from ibexporter.cluster.job_history import Story
+from ibexporter.cluster.prometheus import PATIENCE_SECONDS, Client
+from ibexporter.cluster.whole_job import read_story
 from ibexporter.demo import place
 from ibexporter.errors import UsageError
-from ibexporter.report import archive
-from ibexporter.report.prometheus import PATIENCE_SECONDS, Client
-from ibexporter.report.story import read_story
-from ibexporter.report.story_records import Story
 from ibexporter.schedulers import flux
 
 SYSTEM_CONFIG = "/etc/ibexporter/config.yml"

@@ -7,16 +7,16 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import causes
-from ibexporter.analysis.job.causes.case import Case
 from ibexporter.cli import asking
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.facts import Case
 from ibexporter.errors import NotFound
 from ibexporter.kernel import stack_files
 from ibexporter.kernel.files import as_text
 from ibexporter.model.verdicts import Verdict
-from ibexporter.report import job_report
-from ibexporter.report.answers import Answer, JobReport, Question
 from ibexporter.schedulers import flux
+from ibexporter.views.node import job_report
+from ibexporter.views.node.answers import Answer, JobReport, Question
 
 MOST_SAMPLES = 11
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")

@@ -5,10 +5,10 @@ import time
 from argparse import Namespace
 
 from ibexporter.cli import history
+from ibexporter.cluster import ranking
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
-from ibexporter.report import ranking
-from ibexporter.report.terminal import Terminal
+from ibexporter.views.terminal import Terminal
 
 ROWS_IN_A_TABLE = 20
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from ibexporter.cli import history
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
-from ibexporter.report import story_html
-from ibexporter.report.job_report import EXIT_STATUS
-from ibexporter.report.story_text import show_story
+from ibexporter.views.job import html_report
+from ibexporter.views.job.text_report import show_story
+from ibexporter.views.node.job_report import EXIT_STATUS
 
 
 def main(options: Namespace) -> int:
@@ -21,7 +21,7 @@ def main(options: Namespace) -> int:
     story = history.look_up(history.connect(settings), job_id, settings.cluster, since, options.at)
     if options.html:
         try:
-            Path(options.html).write_text(story_html.render(story), "utf-8")
+            Path(options.html).write_text(html_report.render(story), "utf-8")
         except OSError as error:
             raise UsageError(f"--html: {options.html}: {error.strerror}") from None
     show_story(story, sys.stdout, options.json)

@@ -17,11 +17,11 @@ from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
 from ibexporter.model.snapshot import JobState, JobView, Snapshot
 from ibexporter.model.verdicts import Verdict
-from ibexporter.report import job_report
-from ibexporter.report.answers import report_on
 from ibexporter.sampler.loop import SamplingLoop
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.schedulers.command import CommandFinder
+from ibexporter.views.node import job_report
+from ibexporter.views.node.answers import report_on
 
 log = logging.getLogger(__name__)
 

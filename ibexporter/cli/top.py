@@ -19,9 +19,9 @@ from rich.text import Text
 from ibexporter.cli import asking
 from ibexporter.errors import UsageError
 from ibexporter.model.records import RX, TX
-from ibexporter.report.answers import Question
-from ibexporter.report.overview import Overview
-from ibexporter.report.terminal import VERDICT_STYLES, Terminal, rate, table, text
+from ibexporter.views.node.answers import Question
+from ibexporter.views.node.overview import Overview
+from ibexporter.views.terminal import VERDICT_STYLES, Terminal, rate, table, text
 
 QUESTION = Question("overview")
 # Without a daemon, this many samples are enough for rates and a verdict.

@@ -16,11 +16,11 @@ from ibexporter.demo.flows import Flow
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.observation import Observation
+from ibexporter.model.readings import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Activity, Hints, JobActivity, JobReading, Process, Runtime
-from ibexporter.sampler.queries import QueryPolicy
+from ibexporter.sampler.queue_pairs.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
 NETWORK = 1

@@ -13,7 +13,7 @@ from ibexporter.demo.flows import Flow, Kind
 from ibexporter.demo.simulation import LOCAL, PEER, Simulation
 from ibexporter.demo.templates import GB, TEMPLATES, WARM_UP_SECONDS, Template, running
 from ibexporter.model.counters import Counter
-from ibexporter.model.observation import Observation, OwnProcess, SourceStatus
+from ibexporter.model.readings import Observation, OwnProcess, SourceStatus
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Hints, Runtime

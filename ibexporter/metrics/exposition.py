@@ -14,7 +14,7 @@ from prometheus_client import exposition as text_format
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_format
 
-from ibexporter.metrics import views
+from ibexporter.metrics import rows
 from ibexporter.metrics.families import Family
 from ibexporter.model.snapshot import Snapshot
 
@@ -51,11 +51,11 @@ class _FamilyText:
         self._lines: dict[tuple[str, ...], str] = {}
         self._labels: tuple[tuple[str, ...], ...] = ()
         self._template = ""
-        self.columns: views.Columns | None = None
+        self.columns: rows.Columns | None = None
         self.text = b""
         self.has_moved = False
 
-    def render(self, columns: views.Columns) -> None:
+    def render(self, columns: rows.Columns) -> None:
         if columns != self.columns:
             if columns.labels != self._labels:
                 self._make_template(columns.labels)
@@ -98,7 +98,7 @@ class _Section:
     """The families that one view makes of some parts of the snapshot."""
 
     def __init__(
-        self, view: Callable[..., views.Series], parts: Callable[[Snapshot], tuple[object, ...]], form: Format
+        self, view: Callable[..., rows.Series], parts: Callable[[Snapshot], tuple[object, ...]], form: Format
     ) -> None:
         self._view = view
         self._parts_of = parts
@@ -137,12 +137,12 @@ class Encoder:
         self._ending = form.ending
         self._last_block = _deflate(form.ending, zlib.Z_FINISH)
         self._sections = [
-            _Section(views.inventory, lambda s: (s.devices, s.lost_devices, s.ports, s.simulated), form),
-            _Section(views.SlowCounters(), lambda s: (s.counters,), form),
-            _Section(views.traffic, lambda s: (s.traffic,), form),
-            _Section(views.job_states, lambda s: ([job.state for job in s.jobs], job_labels), form),
-            _Section(views.job_traffic, lambda s: (s.jobs,), form),
-            _Section(views.exporter, lambda s: (s,), form),
+            _Section(rows.inventory, lambda s: (s.devices, s.lost_devices, s.ports, s.simulated), form),
+            _Section(rows.SlowCounters(), lambda s: (s.counters,), form),
+            _Section(rows.traffic, lambda s: (s.traffic,), form),
+            _Section(rows.job_states, lambda s: ([job.state for job in s.jobs], job_labels), form),
+            _Section(rows.job_traffic, lambda s: (s.jobs,), form),
+            _Section(rows.exporter, lambda s: (s,), form),
         ]
 
     def encode(self, snapshot: Snapshot, compress: bool) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
-from ibexporter.model.observation import OwnProcess, SourceStatus
+from ibexporter.model.readings import OwnProcess, SourceStatus
 from ibexporter.model.records import MaybePair, Pair, Record
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import Hints, Runtime

@@ -10,20 +10,20 @@ from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
-from ibexporter.model.observation import Observation
+from ibexporter.model.readings import Observation
 from ibexporter.model.snapshot import JobView, Snapshot
-from ibexporter.sampler.activities import ActivitySampler
-from ibexporter.sampler.devices import DeviceSet
-from ibexporter.sampler.finder import JobFinder
-from ibexporter.sampler.inspection import Inspection
-from ibexporter.sampler.jobs import JobSampler
+from ibexporter.sampler.jobs.activities import ActivitySampler
+from ibexporter.sampler.jobs.finder import JobFinder
+from ibexporter.sampler.jobs.inspection import Inspection
+from ibexporter.sampler.jobs.job_list import JobSampler
+from ibexporter.sampler.jobs.names import NameSampler
+from ibexporter.sampler.jobs.outsiders import OutsiderSampler
+from ibexporter.sampler.jobs.pods import PodWatch
+from ibexporter.sampler.jobs.sockets import SocketSampler
 from ibexporter.sampler.loop import SHORTEST_PAUSE
-from ibexporter.sampler.names import NameSampler
-from ibexporter.sampler.outsiders import OutsiderSampler
 from ibexporter.sampler.own_process import OwnProcessReader
-from ibexporter.sampler.pods import PodWatch
-from ibexporter.sampler.port import Options
-from ibexporter.sampler.sockets import SocketSampler
+from ibexporter.sampler.ports.devices import DeviceSet
+from ibexporter.sampler.ports.port import Options
 from ibexporter.sampler.workers import Workers
 from ibexporter.schedulers.base import Found
 

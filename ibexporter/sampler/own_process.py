@@ -4,7 +4,7 @@ import os
 import time
 
 from ibexporter.kernel.files import Attribute
-from ibexporter.model.observation import OwnProcess
+from ibexporter.model.readings import OwnProcess
 
 
 class OwnProcessReader:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ibexporter.model.observation import SourceStatus
+from ibexporter.model.readings import SourceStatus
 
 log = logging.getLogger(__name__)
 

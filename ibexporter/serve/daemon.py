@@ -21,11 +21,11 @@ from ibexporter.errors import UsageError
 from ibexporter.metrics.store import FRESH_SECONDS, Store
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import JobView, Snapshot
-from ibexporter.report.trace import Trace
 from ibexporter.sampler.loop import Sampler, SamplingLoop
 from ibexporter.serve.http import UNHEALTHY_SECONDS, HttpServer
 from ibexporter.serve.local import LocalServer
 from ibexporter.serve.security import Security
+from ibexporter.views.node.recent_rates import Trace
 
 log = logging.getLogger(__name__)
 

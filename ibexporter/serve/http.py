@@ -15,10 +15,10 @@ from prometheus_client.exposition import gzip_accepted
 
 from ibexporter.metrics.exposition import choose_format
 from ibexporter.metrics.store import Store, Variant
-from ibexporter.report import overview
-from ibexporter.report.trace import Trace
 from ibexporter.serve.logins import Login
 from ibexporter.serve.security import Security
+from ibexporter.views.node import overview
+from ibexporter.views.node.recent_rates import Trace
 
 MOST_CONNECTIONS = 256
 # Longer than the slowest usual scrape interval, so that Prometheus keeps its connection.

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from ibexporter.metrics.store import Store
-from ibexporter.report.answers import Answer, Question, answer
+from ibexporter.views.node.answers import Answer, Question, answer
 
 LARGEST_QUESTION = 4096
 PATIENCE_SECONDS = 5

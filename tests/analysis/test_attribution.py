@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ibexporter.demo.flows import Kind
 from ibexporter.demo.simulation import UCX
 from ibexporter.model.workload import Runtime
-from ibexporter.report import job_report
-from ibexporter.report.answers import report_on
+from ibexporter.views.node import job_report
+from ibexporter.views.node.answers import report_on
 from tests.support.simulation import GB, KERNEL, MB, MIB, SERVICE, Node, assert_in_range, assert_own
 from tests.support.tree import write
 

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import causes, profile
-from ibexporter.analysis.job.causes.case import Case
-from ibexporter.analysis.job.requests import FAULTS, check_requests
+from ibexporter.analysis.job import profile
 from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.requests import FAULTS, check_requests
 from ibexporter.kernel import allowlist
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.hardware import GpuDirect

@@ -3,9 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import causes, profile
-from ibexporter.analysis.job.causes.case import Case
-from ibexporter.analysis.job.findings import settings
+from ibexporter.analysis.job import profile
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.findings import settings
 from ibexporter.model.hardware import Gid, GpuDirect
 from ibexporter.model.workload import Runtime, SettingsFile
 

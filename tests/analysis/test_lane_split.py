@@ -7,7 +7,7 @@ import pytest
 
 from ibexporter.demo.flows import Kind
 from ibexporter.metrics.exposition import OPENMETRICS, Encoder
-from ibexporter.report import answers, job_report
+from ibexporter.views.node import answers, job_report
 from tests.support.scrape import Metrics
 from tests.support.simulation import GB, KERNEL, Node, assert_in_range, assert_own
 

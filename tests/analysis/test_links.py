@@ -11,7 +11,7 @@ from ibexporter.analysis.link.health import NOTICES
 from ibexporter.analysis.link.history import PortHistory
 from ibexporter.kernel import drivers
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
-from ibexporter.sampler.port_files import TrafficFiles
+from ibexporter.sampler.ports.port_files import TrafficFiles
 from tests.support.tree import MLX5_HARDWARE, write
 
 MLX5 = drivers.identify("mlx5_core", (), "")

@@ -10,9 +10,9 @@ from ibexporter import config
 from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.observation import Observation
+from ibexporter.model.readings import Observation
 from ibexporter.model.workload import Hints, JobReading, Pods, Process, Runtime
-from ibexporter.sampler.names import NameSampler
+from ibexporter.sampler.jobs.names import NameSampler
 from ibexporter.sampler.workers import Workers
 from tests.support.simulation import GB, MB, STACKS
 from tests.support.waiting import wait_for

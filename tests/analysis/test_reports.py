@@ -2,7 +2,7 @@
 
 import pytest
 
-from ibexporter.analysis.job import causes
+from ibexporter.diagnoses import causes
 from tests.analysis.test_causes import EFA, MLX5, NCCL, OMNI_PATH, OMPI, UCX, VERBS, observe
 
 # The cause, a word of the true fix, and the inputs.

@@ -6,8 +6,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-from ibexporter.report import archive, story
-from ibexporter.report.archive import FALLBACK, INFO, RUNS, SECONDS, SENT, SUMS, TCP_SENT
+from ibexporter.cluster import archive, whole_job
+from ibexporter.cluster.archive import FALLBACK, INFO, RUNS, SECONDS, SENT, SUMS, TCP_SENT
 from tests.benchmarks.harness import row
 from tests.benchmarks.scale import time_queries
 from tests.support import daemon, history
@@ -78,9 +78,9 @@ def job(job_id, nodes, rails, start, end, cause=""):
             port = {"device": f"mlx5_{rail}", "port": 1}
             paces += [
                 (rate, {"measure": name, **port})
-                for name in (story.AMOUNTS if is_wide else (SENT, archive.RECEIVED))
+                for name in (whole_job.AMOUNTS if is_wide else (SENT, archive.RECEIVED))
             ]
-            for name, value in ((story.PEAK, 2 * rate), (story.LINK_RATE, 5e10)) * is_wide:
+            for name, value in ((whole_job.PEAK, 2 * rate), (whole_job.LINK_RATE, 5e10)) * is_wide:
                 yield series(RUNS, since, end + KEPT, 0, value, **run, measure=name, **port)
         for pace, labels in paces:
             yield series(RUNS, since, end + KEPT, pace, pace * (since - start), **run, **labels)

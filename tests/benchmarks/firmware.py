@@ -13,7 +13,7 @@ import sys
 from ibexporter.cli.main import main
 from ibexporter.kernel import mounts, netlink
 from ibexporter.kernel import rdma_netlink as rdma
-from ibexporter.sampler import device
+from ibexporter.sampler.ports import device
 from tests.support.queue_pairs import attribute
 
 # Of the queue pairs of each owner, this many move.

@@ -8,7 +8,7 @@ import subprocess
 import msgspec
 import pytest
 
-from ibexporter.report.answers import Question, answer
+from ibexporter.views.node.answers import Question, answer
 from tests.support import daemon
 from tests.support import testbed as net
 from tests.support.daemon import Daemon

@@ -17,7 +17,7 @@ from ibexporter.analysis.networks import Networks
 from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.workload import Known
-from ibexporter.sampler import inspection
+from ibexporter.sampler.jobs import inspection
 from tests.support import daemon
 from tests.support.daemon import Daemon
 from tests.support.tree import MLX5_HARDWARE, SLURM_SCOPE, write

@@ -18,7 +18,7 @@ from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.mounts import Root
 from ibexporter.metrics.exposition import TEXT, Encoder
 from ibexporter.model.workload import Process
-from ibexporter.sampler import inspection
+from ibexporter.sampler.jobs import inspection
 from ibexporter.sampler.node import NodeSampler, Setup
 from ibexporter.schedulers.base import Found, Job
 from ibexporter.schedulers.slurm import SLURM

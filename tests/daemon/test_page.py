@@ -7,10 +7,10 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from ibexporter.analysis.job import requests
-from ibexporter.analysis.job.causes import BY_CODE
-from ibexporter.analysis.job.findings.kinds import KINDS
 from ibexporter.analysis.link import health
+from ibexporter.diagnoses import requests
+from ibexporter.diagnoses.causes import BY_CODE
+from ibexporter.diagnoses.findings.kinds import KINDS
 from tests.support import daemon
 from tests.support.daemon import Daemon
 from tests.support.processes import Processes

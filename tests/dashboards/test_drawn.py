@@ -9,12 +9,12 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from pytest import approx
 
-from ibexporter.analysis.job.causes import BY_CODE
-from ibexporter.analysis.job.findings.kinds import KINDS
-from ibexporter.analysis.job.requests import FAULTS
 from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.demo.gpu_node import RATE
 from ibexporter.demo.templates import ODD_NODES_PART, TEMPLATES
+from ibexporter.diagnoses.causes import BY_CODE
+from ibexporter.diagnoses.findings.kinds import KINDS
+from ibexporter.diagnoses.requests import FAULTS
 from tests.dashboards import drawing
 from tests.dashboards.drawing import View, amount
 from tests.support.dashboards import dashboards, demo_cluster

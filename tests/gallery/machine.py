@@ -16,8 +16,8 @@ from ibexporter.demo.flows import Flow
 from ibexporter.demo.simulation import Simulation
 from ibexporter.metrics.exposition import TEXT, Encoder
 from ibexporter.model import counters
-from ibexporter.model.observation import SourceStatus
-from ibexporter.report.answers import answer
+from ibexporter.model.readings import SourceStatus
+from ibexporter.views.node.answers import answer
 from tests.gallery.alerts import Scrapes
 from tests.support.node import Node
 from tests.support.tree import Tree

@@ -15,7 +15,7 @@ from ibexporter.cli.main import main
 from ibexporter.config import Config
 from ibexporter.demo.stand_in import DemoSampler
 from ibexporter.metrics.exposition import TEXT, Encoder
-from ibexporter.report.answers import answer
+from ibexporter.views.node.answers import answer
 from tests.support.history import backfill
 from tests.support.monitoring import Prometheus
 

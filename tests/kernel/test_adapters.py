@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from ibexporter.kernel.rdma_netlink import RdmaNetlink
-from ibexporter.sampler import device
+from ibexporter.sampler.ports import device
 from tests.support.simulation import GB, KERNEL, Node, assert_own
 from tests.support.tree import MLX5_HARDWARE, Port, write
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ibexporter.kernel import ethtool
-from ibexporter.sampler.lanes import Lanes
+from ibexporter.sampler.ports.lanes import Lanes
 from tests.support.tree import write
 
 

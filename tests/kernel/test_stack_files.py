@@ -7,15 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis.job import causes, profile
-from ibexporter.analysis.job.causes.case import Case
+from ibexporter.analysis.job import profile
 from ibexporter.cli.job import with_own_files
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.facts import Case
 from ibexporter.kernel import allowlist, stack_files
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.snapshot import JobState, JobView, Life
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import Known, Runtime, SettingsFile
-from ibexporter.report.answers import JobReport
+from ibexporter.views.node.answers import JobReport
 from tests.support.tree import write
 
 UCX = ("/opt/ompi/lib/libmpi.so.40", "/opt/ucx/lib/libucp.so.0", "/opt/ucx/lib/libuct_ib.so.0")

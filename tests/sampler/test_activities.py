@@ -11,7 +11,7 @@ import pytest
 
 from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.model.workload import Activity
-from ibexporter.sampler.activities import ActivitySampler
+from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.workers import Workers
 from tests.support import daemon
 from tests.support.tree import SLURM_SCOPE, write

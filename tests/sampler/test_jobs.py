@@ -4,7 +4,7 @@ import pytest
 
 from ibexporter.kernel import processes
 from ibexporter.model.networking import Socket
-from ibexporter.report.answers import Question, answer
+from ibexporter.views.node.answers import Question, answer
 from tests.support.tree import SLURM_SCOPE, write
 
 

@@ -12,9 +12,9 @@ from ibexporter.metrics import store
 from ibexporter.metrics.exposition import TEXT
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.model.usage import Resources
-from ibexporter.sampler import device
-from ibexporter.sampler.jobs import FEW_PROCESSES
-from ibexporter.sampler.queries import QueryPolicy
+from ibexporter.sampler.jobs.job_list import FEW_PROCESSES
+from ibexporter.sampler.ports import device
+from ibexporter.sampler.queue_pairs.queries import QueryPolicy
 from tests.support import daemon
 from tests.support.daemon import Daemon
 from tests.support.node import Node

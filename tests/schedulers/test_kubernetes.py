@@ -11,9 +11,9 @@ import msgspec
 import pytest
 
 from ibexporter import config
+from ibexporter.cluster.prometheus import Client, Query
 from ibexporter.model.workload import Pods
-from ibexporter.report.prometheus import Client, Query
-from ibexporter.sampler import pods
+from ibexporter.sampler.jobs import pods
 from ibexporter.schedulers import kubernetes
 from tests.daemon.test_security import certify
 from tests.support import testbed as net

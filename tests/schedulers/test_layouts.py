@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ibexporter.sampler import finder
+from ibexporter.sampler.jobs import finder
 from tests.support import daemon
 from tests.support.tree import SLURM_SCOPE, write
 

@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from ibexporter.report.archive import HEARTBEAT, INFO, RUNS, SECONDS, SENT, SUMS
-from ibexporter.report.prometheus import quote
+from ibexporter.cluster.archive import HEARTBEAT, INFO, RUNS, SECONDS, SENT, SUMS
+from ibexporter.cluster.prometheus import quote
 
 
 def series(name, **labels):

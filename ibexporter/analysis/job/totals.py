@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import astuple, replace
 
 from ibexporter.analysis.rdma.lane_split import LaneShare
-from ibexporter.analysis.rdma.payouts import PACKETS, POSSIBLE
+from ibexporter.analysis.rdma.smoothing import PACKETS, POSSIBLE
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair, add

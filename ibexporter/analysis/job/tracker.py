@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import causes
-from ibexporter.analysis.job.causes.case import Case
-from ibexporter.analysis.job.findings.examiner import POLLING_SERVERS, Examiner, Moved, Subject
-from ibexporter.analysis.job.findings.loads import Fabric
+from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, Examiner, Moved, Subject
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
-from ibexporter.analysis.job.requests import check_requests, wish_of
 from ibexporter.analysis.job.totals import Totals
 from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, Judge
 from ibexporter.analysis.link.lane_use import Wish
+from ibexporter.analysis.link.loads import Fabric
 from ibexporter.analysis.rdma.owners import Claimant
 from ibexporter.analysis.tcp.connections import TcpAccount
+from ibexporter.diagnoses import causes
+from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.requests import check_requests, wish_of
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
 from ibexporter.model.records import Record

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ibexporter.analysis.link.lane_use import PRIORITY, VL, Delay, LaneUse
 from ibexporter.analysis.rdma.estimates import within
-from ibexporter.analysis.rdma.payouts import ESTIMATED, EXCLUSIVE, POSSIBLE, UNATTRIBUTED, Account, Amounts
+from ibexporter.analysis.rdma.smoothing import ESTIMATED, EXCLUSIVE, POSSIBLE, UNATTRIBUTED, Account, Amounts
 from ibexporter.model.records import RX, TX, Pair, add, subtract
 from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner
 

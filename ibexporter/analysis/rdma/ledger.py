@@ -16,7 +16,9 @@ from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
 from ibexporter.analysis.rdma.job_use import RdmaUse, rdma_use
 from ibexporter.analysis.rdma.lane_split import LaneShare, LaneSplit
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
-from ibexporter.analysis.rdma.payouts import (
+from ibexporter.analysis.rdma.sequences import IN_FLIGHT
+from ibexporter.analysis.rdma.settlement import Settlement
+from ibexporter.analysis.rdma.smoothing import (
     ESTIMATED,
     EXCLUSIVE,
     PACKETS,
@@ -26,8 +28,6 @@ from ibexporter.analysis.rdma.payouts import (
     Amounts,
     Payouts,
 )
-from ibexporter.analysis.rdma.sequences import IN_FLIGHT
-from ibexporter.analysis.rdma.settlement import Settlement
 from ibexporter.model.records import RX, TX, Pair, add
 from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
 

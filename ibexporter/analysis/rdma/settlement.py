@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
 from ibexporter.analysis.rdma.estimates import Share, shares, unplaced, within
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
-from ibexporter.analysis.rdma.payouts import (
+from ibexporter.analysis.rdma.rhythms import Rhythms
+from ibexporter.analysis.rdma.smoothing import (
     ESTIMATED,
     EXCLUSIVE,
     PACKETS,
@@ -18,7 +19,6 @@ from ibexporter.analysis.rdma.payouts import (
     Account,
     Amounts,
 )
-from ibexporter.analysis.rdma.rhythms import Rhythms
 from ibexporter.model.records import RX, TX, Pair, add, subtract
 from ibexporter.model.usage import Outsider, Owner
 

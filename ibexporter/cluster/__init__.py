@@ -1,0 +1,1 @@
+"""Reads jobs' history from Prometheus, and puts each job together from its nodes."""

@@ -1,0 +1,1 @@
+"""All that can be wrong: each rule beside its words."""

@@ -1,0 +1,102 @@
+"""Causes in the MPICH family: MPICH itself, MVAPICH and Intel MPI."""
+
+import re
+
+from ibexporter.analysis.job.profile import INTEL_MPI, MPICH, MVAPICH
+from ibexporter.diagnoses.facts import OPERATOR, Case, clear, rule
+
+FABRIC_VARIABLES = ("I_MPI_FABRICS", "I_MPI_FABRICS_LIST", "I_MPI_DEVICE")
+HCA_VARIABLES = ("MV2_IBA_HCA", "MVP_IBA_HCA")
+
+
+def _is_before_2019(case: Case) -> bool:
+    """Since then Intel MPI has only libfabric, and ignores the older ways to choose a fabric."""
+    return case.uses(INTEL_MPI) and (not case.library("libfabric") or bool(_doubt_version(case)))
+
+
+def _doubt_version(case: Case) -> str:
+    """With both DAPL and libfabric at hand, it could be either."""
+    return (
+        "mpirun --version, which is before 2019"
+        if case.library("libdat") and case.library("libfabric")
+        else ""
+    )
+
+
+@rule(
+    "Intel MPI is told to use TCP.",
+    "Remove the setting.",
+    commands=clear(*FABRIC_VARIABLES),
+    doubt=_doubt_version,
+)
+def intel_mpi_forced_tcp(case: Case) -> str | None:
+    fabrics, preferences, device = (case.get(name).lower() for name in FABRIC_VARIABLES)
+    # In `a:b`, b is the fabric between nodes.
+    forced = (
+        fabrics.rpartition(":")[2] == "tcp"
+        or preferences.partition(",")[0] == "tcp"
+        or device in ("sock", "ssm")
+    )
+    return f"The ranks have {case.show(*FABRIC_VARIABLES)}." if forced and _is_before_2019(case) else None
+
+
+@rule(
+    "The DAPL provider names a port that is absent or down.",
+    "Name an entry of dat.conf whose port is active. `ibexporter doctor` checks them.",
+    commands=clear("I_MPI_DAPL_PROVIDER"),
+    doubt=_doubt_version,
+)
+def dapl_provider_unmatched(case: Case) -> str | None:
+    match = re.fullmatch(
+        r"(?:ofa-v2|OpenIB)-(?:scm-|ucm-)?([a-z]\w+)-(\d)\w?", case.get("I_MPI_DAPL_PROVIDER")
+    )
+    if (
+        match
+        and _is_before_2019(case)
+        and case.active
+        and match.groups() not in [port.id for port in case.active]
+    ):
+        return f"{case.show('I_MPI_DAPL_PROVIDER')} is none of {case.port_names()}."
+    return None
+
+
+@rule(
+    "MVAPICH is pointed at an adapter that is not there.",
+    "Correct or remove the setting.",
+    commands=clear(*HCA_VARIABLES),
+)
+def mvapich_hca_unmatched(case: Case) -> str | None:
+    named = {name for variable in HCA_VARIABLES for name in case.get(variable).split(":") if name}
+    if (
+        named
+        and case.uses(MVAPICH)
+        and case.active
+        and named.isdisjoint(port.id.device for port in case.active)
+    ):
+        return f"{case.show(*HCA_VARIABLES)} matches none of {case.port_names()}."
+    return None
+
+
+# Intel MPI has tried its RDMA providers in vain. A line that names one would only stop the job.
+@rule(
+    "Intel MPI found no RDMA provider, and settled on sockets.",
+    "Check that FI_PROVIDER_PATH holds the adapter's provider: mlx, which needs UCX installed, psm2 for "
+    "Omni-Path, efa from AWS's own libfabric, or else verbs. Before 2019, Omni-Path needs tmi.conf, or TMI_CONFIG.",
+    confirm="I_MPI_DEBUG=4 mpirun ...",
+)
+def intel_mpi_socket_provider(case: Case) -> str | None:
+    if case.uses(INTEL_MPI) and not case.holds_device:
+        return f"The ranks use {case.mpi}, and have no RDMA device open."
+    return None
+
+
+@rule(
+    "This MPICH or MVAPICH was built without an RDMA device.",
+    "Use a build with --with-device=ch4:ucx, or ch4:ofi with libfabric's verbs provider.",
+    OPERATOR,
+    confirm="mpichversion",
+)
+def mpich_without_rdma(case: Case) -> str | None:
+    if case.uses(MPICH, MVAPICH) and not case.library("libucp|libibverbs|libpsm2"):
+        return f"The ranks use {case.mpi}, and have loaded neither UCX nor verbs."
+    return None

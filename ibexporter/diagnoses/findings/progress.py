@@ -1,0 +1,163 @@
+"""Whether a job's ranks have stopped exchanging data, or have never begun to."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from ibexporter.analysis.job.ranks import Doing
+from ibexporter.analysis.link.loads import Fabric, Load
+from ibexporter.diagnoses.causes import host
+from ibexporter.diagnoses.facts import OPERATOR, Case
+from ibexporter.diagnoses.findings import kinds
+from ibexporter.diagnoses.findings.settings import bad_gid, restriction, sparse_gids
+from ibexporter.diagnoses.requests import check_requests
+from ibexporter.model.hardware import PortId
+from ibexporter.model.snapshot import Finding
+from ibexporter.model.usage import QUEUE_PAIR_STATES, RTR, RTS, SQD
+
+# From outside, a long compute phase looks like a hang. So it takes much longer where nothing else points to one.
+STALL_SECONDS, STALL_PAUSES = 90, 10
+EXPLAINED_STALL_SECONDS, EXPLAINED_STALL_PAUSES = 10, 2
+STEADY_SECONDS = 30
+CONNECT_SECONDS, EXPLAINED_CONNECT_SECONDS = 300, 40
+# The ranks' activity and queue pairs are asked for this early, because reading them takes a few samples.
+QUIET_SECONDS, SLOW_TO_CONNECT_SECONDS = 5, 30
+# A link's fault is noticed up to a sweep before or after the traffic stops.
+COINCIDENCE_SECONDS = 20
+STOPPING_PROBLEMS = {
+    "down": "went down",
+    "no_subnet_manager": "lost its subnet manager",
+    "flapping": "began to flap",
+}
+WHERE_THEY_WAIT = "gdb -p PID -batch -ex bt, or py-spy dump --pid PID, on a rank"
+
+
+class Progress:
+    """Of one set of ranks."""
+
+    def __init__(self, now: float) -> None:
+        self.began = now
+        self._traffic: tuple[float, float] | None = None  # the first and the last
+        self._longest_pause = 0.0
+        self._idle_seconds = 0.0  # of this pause, in which the ranks were suspended or asleep
+        # When the ranks were last seen at all, and suspended, and with any good reason to be silent.
+        self._seen_at = self._suspended_at = self._excused_at = now
+        self._problems: dict[tuple[PortId, str], float] = {}  # since when
+
+    def see_traffic(self, now: float) -> None:
+        first, last = self._traffic or (now, now)
+        # A night without requests says nothing of how long the job computes, and must not hide a later hang.
+        self._longest_pause = max(self._longest_pause, now - last - self._idle_seconds)
+        self._traffic, self._idle_seconds = (first, now), 0
+
+    def see_ranks(self, now: float, doing: Doing, is_busy: bool) -> None:
+        if doing in (Doing.SUSPENDED, Doing.ASLEEP):
+            self._idle_seconds += now - self._seen_at
+        if doing is Doing.SUSPENDED:
+            self._suspended_at = now
+        if is_busy or doing in (Doing.SUSPENDED, Doing.ASLEEP, Doing.FILE_IO):
+            self._excused_at = now
+        self._seen_at = now
+
+    def has_gone_quiet(self, now: float) -> bool:
+        return self._traffic is not None and now - self._traffic[1] >= QUIET_SECONDS
+
+    def is_slow_to_connect(self, now: float) -> bool:
+        return now - self.began >= SLOW_TO_CONNECT_SECONDS
+
+    def stalled(self, now: float, case: Case, used: Collection[PortId]) -> Iterator[Finding]:
+        present = ((p.id, name) for p in case.ports for name in p.problems if name in STOPPING_PROBLEMS)
+        self._problems = {key: self._problems.get(key, now) for key in present if key[0] in used}
+        if not self._traffic:
+            return
+        first, last = self._traffic
+        changes = [
+            f"{port} {STOPPING_PROBLEMS[name]}"
+            for (port, name), since in self._problems.items()
+            if abs(since - last) <= COINCIDENCE_SECONDS
+        ]
+        pause = max(1, self._longest_pause)
+        evidence = (
+            f"It has sent nothing for {now - last:.0f} s. Its longest pause until then was {pause:.0f} s."
+        )
+        running, unexplained = now - max(last, self._suspended_at), now - max(last, self._excused_at)
+        if changes and running >= max(EXPLAINED_STALL_SECONDS, EXPLAINED_STALL_PAUSES * pause):
+            yield kinds.STALLED.found(f"{evidence} At that time, {' and '.join(changes)}.", actor=OPERATOR)
+        elif last - first >= STEADY_SECONDS and unexplained >= max(STALL_SECONDS, STALL_PAUSES * pause):
+            yield kinds.STALLED.found(
+                f"{evidence} Nothing changed on this node's links.", confirm=WHERE_THEY_WAIT
+            )
+
+    def never_connected(
+        self,
+        now: float,
+        case: Case,
+        pids: Collection[int],
+        fabric: Fabric,
+        has_sent: bool,
+        has_received: bool,
+    ) -> Iterator[Finding]:
+        """For ranks that have received nothing, or only what may be storage's pings."""
+        if now - self._suspended_at < EXPLAINED_CONNECT_SECONDS:
+            return
+        states = fabric.queue_pairs(pids)
+        domains = [name for name, usage in fabric.usages.items() if not usage.users.keys().isdisjoint(pids)]
+        suspects = _suspects(case, domains, fabric.loads)
+        is_half_made = any(state not in (RTR, RTS, SQD) for state in states)
+        # Independent ranks never try to connect. UCX makes some queue pairs before it has any peer.
+        has_tried = has_sent or (bool(states) and not case.library("libuct_ib"))
+        is_overdue = has_tried and not has_received and now - self._excused_at >= CONNECT_SECONDS
+        if not (suspects or is_half_made or is_overdue):
+            return
+        waited, reach = now - self.began, _how_far(case, domains, states)
+        amount = "next to nothing" if has_received else "nothing"
+        fits = f" What fits: {' '.join(suspect.evidence for suspect in suspects)}" if suspects else ""
+        yield kinds.NEVER_CONNECTED.found(
+            f"In {waited:.0f} s the ranks have received {amount} from the other nodes. {reach}{fits}",
+            [command for suspect in suspects for command in suspect.commands],
+            WHERE_THEY_WAIT,
+            suspects[0].actor if suspects else "",
+        )
+
+
+def _how_far(case: Case, domains: Sequence[str], states: Mapping[int, int]) -> str:
+    if not domains:
+        return (
+            "They have a device open, and no protection domain."
+            if case.holds_device
+            else "They have no RDMA device open."
+        )
+    pairs = ", ".join(
+        f"{number} in {QUEUE_PAIR_STATES.get(state, state)}" for state, number in sorted(states.items())
+    )
+    unready = "" if set(states) <= {RTR, RTS, SQD} else " Only those in RTR or RTS are connected."
+    return f"They have a protection domain on {', '.join(domains)}, and " + (
+        f"these queue pairs: {pairs}.{unready}" if pairs else "no queue pair that the kernel lists."
+    )
+
+
+def _suspects(case: Case, domains: Collection[str], loads: Mapping[PortId, Load]) -> list[Finding]:
+    dead = [
+        f"{port.id} {STOPPING_PROBLEMS[name]}."
+        for port in case.ports
+        for name in port.problems
+        if name in STOPPING_PROBLEMS and (port.id.device in domains or not case.active)
+    ]
+    bare = [port for port in restriction(case)[1] if port.info.gids and not port.info.has_ip_gid]
+    if bare and len(bare) == len(restriction(case)[1]):
+        dead.append(f"{bare[0].id} has no GID with an IP address.")
+    found = (
+        kinds.SICK_LINK.found(" ".join(dead)) if dead else None,
+        bad_gid(case) or sparse_gids(case),
+        *(
+            kinds.RETRANSMITTING.found(
+                f"{port.id} retries in vain, as with no route, or packets over its MTU of {port.info.mtu}."
+            )
+            for port in case.active
+            if port.id.device in domains
+            and port.id in loads
+            and loads[port.id].retry_rate
+            and not any(map(any, loads[port.id].owners.values()))
+        ),
+        *(fault for fault in check_requests(case)[1] if fault.code.startswith(("pkey", "service"))),
+        host.low_memlock.apply(case) if case.library("libibverbs") else None,
+    )
+    return [finding for finding in found if finding]

@@ -1,1 +1,0 @@
-"""Views for people: of a snapshot, and of a job's history in Prometheus."""

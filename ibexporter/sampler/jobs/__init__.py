@@ -1,0 +1,1 @@
+"""Finds the jobs, and reads their processes and sockets."""

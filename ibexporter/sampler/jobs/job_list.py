@@ -1,0 +1,256 @@
+"""Keeps the list of jobs, and decides when each is worth reading again."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePosixPath
+
+from msgspec.structs import replace
+
+from ibexporter.analysis.job.profile import may_use_fabric
+from ibexporter.kernel.procfs import read_cgroups
+from ibexporter.model.networking import Socket
+from ibexporter.model.readings import SourceStatus
+from ibexporter.model.workload import JobReading, Process
+from ibexporter.sampler.jobs.inspection import Inspected, Inspection
+from ibexporter.sampler.workers import Source, Workers
+from ibexporter.schedulers.base import Found, Job
+
+# With no sign of change, reading all jobs takes about this share of one core, but none waits over a minute.
+ROUTINE_SHARE, LONGEST_PAUSE = 0.0005, 60
+# A sign of change is followed at once; one that keeps coming, within this share and about this many seconds.
+PROMPTED_SHARE, PROMPTED_PAUSE = 0.005, 5
+LONGEST_COST = 3
+# A young job is still starting its ranks. It is read ever more seldom, but at first within this many seconds.
+YOUNG_PAUSE = 10
+# Descriptors that were files are looked at again this often, and when a socket of the job's is not found.
+THOROUGH_SECONDS = 300
+MOST_SOUGHT = 10_000
+CALM_SECONDS = 10
+# Where nothing announces that a device was opened, this few processes are simply read every time.
+FEW_PROCESSES = 32
+# A job whose ID cannot be learnt in this time goes by its cgroup's name.
+ID_PATIENCE = 3
+
+
+class _Search:
+    """For the sockets that a job may have made. One can have taken the place of a file that is not looked at."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Socket] = []
+        self._sought: list[Socket] = []
+        self._missing: list[Socket] = []
+        self._thorough_at: float | None = None
+
+    def begin(self, now: float) -> bool:
+        """Returns whether this reading should be thorough."""
+        is_thorough = self._thorough_at is None or now >= self._thorough_at
+        if is_thorough:
+            self._thorough_at = now + THOROUGH_SECONDS
+        self._sought, self.waiting = [] if is_thorough else self.waiting, []
+        return is_thorough
+
+    def end(self, processes: Collection[Process]) -> None:
+        if any(process.known.file_runs for process in processes):
+            found = {inode for process in processes for inode in process.sockets}
+            self._missing = [socket for socket in self._sought if socket.inode not in found]
+
+    def insist(self) -> None:
+        self._thorough_at = None
+
+    def has_missed(self, is_open: Callable[[Socket], bool]) -> bool:
+        missing, self._missing = self._missing, []
+        return any(socket.inode and is_open(socket) for socket in missing)
+
+
+@dataclass
+class _Entry:
+    job: Job
+    reading: JobReading
+    first_seen: float
+    source: Source[Inspected] = field(default_factory=lambda: Source("processes"))
+    young_since: float = -math.inf
+    read_at: float = -math.inf
+    is_empty: bool = False
+    prompted: bool = False
+    prompts: int = 0  # in a row
+    # A node has many pods that have nothing to do with the fabric. They stay out of sight until one does.
+    is_shown: bool = True
+    search: _Search = field(default_factory=_Search)
+
+    def is_due(self, now: float, jobs: int) -> bool:
+        cost = min(self.source.duration, LONGEST_COST)
+        waited = now - self.read_at + 0.1
+        if self.prompted:
+            backed_off = cost * min((2 << self.prompts) - 1, 1 / PROMPTED_SHARE)
+            return waited >= min(backed_off, max(PROMPTED_PAUSE, 20 * cost))
+        # Nothing announces that a launcher has started ranks in a pod whose sockets are not watched.
+        if (
+            not self.is_shown
+            and self.job.pods
+            and self.job.pods.have_siblings
+            and waited >= max(3, cost / PROMPTED_SHARE)
+        ):
+            return True
+        young = max(
+            (now - max(self.first_seen, self.young_since)) / 2, min(cost / PROMPTED_SHARE, YOUNG_PAUSE)
+        )
+        return waited >= min(cost * jobs / ROUTINE_SHARE, young, LONGEST_PAUSE)
+
+
+class JobSampler:
+    def __init__(self, find: Callable[[float], Found], inspection: Inspection, procfs: str) -> None:
+        self._procfs = procfs
+        self._find = find
+        self._inspection = inspection
+        self._source: Source[Found] = Source("jobs")
+        self._entries: dict[tuple[str, str, int], _Entry] = {}
+        self._errors = 0
+        self._stirred_at = -math.inf
+        self.found: Found | None = None
+
+    @property
+    def may_have_jobs(self) -> bool:
+        return self.found is None or bool(self._entries)
+
+    @property
+    def may_show_jobs(self) -> bool:
+        return self.found is None or any(entry.is_shown for entry in self._entries.values())
+
+    @property
+    def has_unshown_jobs(self) -> bool:
+        """Only while none is shown: on Kubernetes there are always some."""
+        entries = self._entries.values()
+        return bool(entries) and not any(entry.is_shown and not entry.is_empty for entry in entries)
+
+    def wants_haste(self, now: float) -> bool:
+        """Whether some job has lately come, gone or shown a sign of change, or is still being read."""
+        is_reading = self._source.busy or any(entry.source.busy for entry in self._entries.values())
+        return is_reading or now - self._stirred_at < CALM_SECONDS
+
+    def start(self, workers: Workers, now: float) -> None:
+        workers.start(self._source, partial(self._find, now), now)
+
+    def collect(self, now: float) -> None:
+        found = self._source.take()
+        if found is None or found == self.found:
+            return
+        if found.jobs or self._entries:
+            self._stirred_at = now
+        before, self._entries = self._entries, {}
+        for job in found.jobs:
+            key = (job.scheduler.name, job.name, job.run)
+            blank = JobReading("", job.scheduler.name, job.run, predates=self.found is None)
+            entry = self._entries[key] = before.get(key) or _Entry(
+                job, blank, now, prompted=True, is_shown=not job.pods
+            )
+            entry.prompted |= entry.job != job
+            if job.steps - entry.job.steps:  # as if it were a new job
+                entry.young_since, entry.prompts = now, 0
+            entry.job = job
+        self.found = found
+
+    def prompt(
+        self,
+        users_changed: bool,
+        announced: bool,
+        sockets: Collection[Socket],
+        is_open: Callable[[Socket], bool],
+    ) -> None:
+        """Marks the jobs that may have opened a device, or made one of these new sockets."""
+        entries = self._entries.values()
+        is_cheap = not announced and sum(len(entry.reading.processes) for entry in entries) <= FEW_PROCESSES
+        for entry in entries:
+            own = _may_be_own(entry.reading, sockets) if sockets else []
+            entry.search.waiting = [*entry.search.waiting, *own][-MOST_SOUGHT:]
+            if entry.search.has_missed(is_open) or (users_changed and not announced):
+                entry.search.insist()
+                entry.prompted = True
+            entry.prompted |= bool(own) or users_changed
+            if is_cheap and entry.source.duration < 0.05:
+                entry.prompted, entry.prompts = True, 0
+
+    def adopt(self, pids: set[int]) -> None:
+        """Gives processes that have begun to use a device to their jobs, without waiting for those to be read."""
+        entries = self._entries.values()
+        for pid in pids.difference(*(entry.reading.pids for entry in entries)) if pids else ():
+            paths = [PurePosixPath(path) for path in read_cgroups(self._procfs, pid)]
+            above = tuple(str(parent) for path in paths for parent in (path, *path.parents[:-1]))
+            for entry in entries:
+                if any(cgroup.endswith(above) for cgroup in entry.job.cgroups):
+                    entry.reading = replace(entry.reading, pids=(*entry.reading.pids, pid))
+
+    def read_all_again(self) -> None:
+        for entry in self._entries.values():
+            entry.prompted, entry.prompts = True, 0
+
+    def start_inspections(self, workers: Workers, now: float) -> None:
+        for entry in self._entries.values():
+            self._take(entry)
+            if entry.prompted:
+                self._stirred_at = now
+            if not entry.source.busy and entry.is_due(now, len(self._entries)):
+                in_a_row = entry.prompted and now - entry.read_at < CALM_SECONDS
+                entry.prompts = min(entry.prompts + 1, 8) if in_a_row else 0
+                entry.prompted, entry.read_at = False, now
+                workers.start(
+                    entry.source,
+                    partial(self._inspection.read, entry.job, entry.reading, entry.search.begin(now)),
+                    now,
+                )
+
+    def readings(self, now: float) -> list[JobReading]:
+        readings = []
+        for entry in self._entries.values():
+            self._take(entry)
+            if not entry.reading.id and (entry.reading.predates or now - entry.first_seen >= ID_PATIENCE):
+                is_settled = not entry.source.busy or now - entry.first_seen >= ID_PATIENCE
+                entry.reading = replace(entry.reading, id=entry.job.name if is_settled else "")
+            if entry.source.is_stale(now) and entry.reading.obstacle != "processes_stuck":
+                entry.reading = replace(entry.reading, obstacle="processes_stuck")
+            if entry.reading.id and entry.is_shown and not entry.is_empty:
+                readings.append(entry.reading)
+        return readings
+
+    def members(self, job_ids: Collection[str]) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
+        """The processes and the cgroups of these jobs."""
+        return {
+            entry.reading.id: (entry.reading.pids, entry.job.cgroups)
+            for entry in self._entries.values()
+            if entry.reading.id in job_ids and not entry.is_empty
+        }
+
+    def statuses(self, now: float) -> list[SourceStatus]:
+        each = [entry.source.status(now) for entry in self._entries.values()]
+        obstacles = [entry.reading.obstacle for entry in self._entries.values() if entry.reading.obstacle]
+        error = next((status.error for status in each if status.error), obstacles[0] if obstacles else "")
+        processes = SourceStatus(
+            "processes",
+            success=not error,
+            stale=any(status.stale for status in each),
+            duration=sum(status.duration for status in each),
+            age=max((status.age for status in each), default=0),
+            errors=self._errors,
+            error=error,
+        )
+        return [self._source.status(now), processes]
+
+    def _take(self, entry: _Entry) -> None:
+        if not entry.source.busy:
+            self._errors += entry.source.errors
+            entry.source.errors = 0
+        if result := entry.source.take():
+            reading = result.reading
+            entry.prompted |= result.postponed
+            entry.is_empty = reading is None
+            entry.search.end(reading.processes if reading else ())
+            if reading and reading != entry.reading:
+                self._errors += reading.obstacle == "inspector_unreachable"
+                entry.reading = replace(reading, id=entry.reading.id or reading.id)
+                entry.is_shown = entry.is_shown or may_use_fabric(reading.processes)
+
+
+def _may_be_own(job: JobReading, sockets: Collection[Socket]) -> list[Socket]:
+    uids = {process.uid for process in job.processes}
+    return [s for s in sockets if s.cgroup in job.cgroup_ids or s.uid in uids or job.uid is None]

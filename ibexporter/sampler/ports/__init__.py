@@ -1,0 +1,1 @@
+"""Reads devices and their ports, each part at its own pace."""

@@ -1,0 +1,139 @@
+"""Keeps a sampler for each device there is."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+from ibexporter.config import Config
+from ibexporter.kernel.files import as_text
+from ibexporter.kernel.hotplug import Hotplug, list_devices
+from ibexporter.kernel.mounts import Root
+from ibexporter.model.hardware import DeviceReading
+from ibexporter.model.readings import SourceStatus, Wants
+from ibexporter.model.usage import Usage
+from ibexporter.sampler.ports.byte_poller import Glancer
+from ibexporter.sampler.ports.device import SETTLING_SECONDS, DeviceSampler, Request
+from ibexporter.sampler.ports.port import Options
+from ibexporter.sampler.timer import Timer
+from ibexporter.sampler.workers import Source, Workers
+
+# While a job asks for a partition key that seems absent, the tables are read again this often.
+TABLES_INTERVAL = 30
+# A read that outlasts its sample is handed in with the next. After one, samples follow closely for this long.
+SLOW_DEVICE_SECONDS = 90
+
+
+@dataclass
+class _Device:
+    inode: int
+    sampler: DeviceSampler
+    source: Source[DeviceReading]
+    usage: Usage | None = None
+    bytes: object = None
+    was_moving: bool = False
+
+
+class DeviceSet:
+    def __init__(self, sysfs: Root, procfs: Root, config: Config, options: Options) -> None:
+        self._sysfs = sysfs
+        self._procfs = procfs
+        self._selection = config.devices
+        self._budget = config.sampling.queue_pairs_per_second
+        self._options = options
+        self._hotplug = Hotplug(sysfs)
+        self._listing: Source[dict[str, int]] = Source("devices")
+        self._listed: dict[str, int] = {}
+        self._devices: dict[str, _Device] = {}
+        self._table_reads = Timer(TABLES_INTERVAL)
+        self._glancers: list[Glancer] = []
+        self._hasty_until = 0.0
+        self.present: frozenset[str] = frozenset()
+        self.excluded: frozenset[str] = frozenset()
+        # Whether the last readings suggest that some process has opened or closed a device.
+        self.users_changed = False
+        self.new_users: set[int] = set()
+
+    def reconfigure(self, config: Config, options: Options) -> None:
+        self._selection, self._budget, self._options = (
+            config.devices,
+            config.sampling.queue_pairs_per_second,
+            options,
+        )
+        for device in self._devices.values():
+            device.sampler.retime(options)
+        self._follow(self._listed or {entry: device.inode for entry, device in self._devices.items()})
+
+    @property
+    def announces_users(self) -> bool:
+        return all(device.usage for device in self._devices.values())
+
+    def start(self, workers: Workers, now: float, wants: Wants, has_jobs: bool, jobs_changed: bool) -> None:
+        # Listing asks nothing of any driver, so it cannot get stuck.
+        self._listing.asked_at = now
+        self._listing.run(partial(list_devices, self._sysfs))
+        if (listed := self._listing.take()) is not None and listed != self._listed:
+            self._follow(listed)
+            self._hasty_until = max(self._hasty_until, now + SETTLING_SECONDS + 1)
+        if self._hotplug.happened():
+            for device in self._devices.values():
+                device.sampler.describe_again()
+        refresh_tables = wants.tables and self._table_reads.due(now)
+        for name, device in self._devices.items():
+            count_users = has_jobs or name in wants.watches
+            request = Request(
+                count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps, jobs_changed
+            )
+            workers.start(device.source, partial(device.sampler.read, now, request), now)
+
+    def have_users_changed(self) -> bool:
+        return any(device.sampler.have_users_changed() for device in self._devices.values())
+
+    def glance(self, is_checked: bool) -> None:
+        for glancer in self._glancers:
+            glancer.glance(is_checked)
+
+    def wants_haste(self, now: float) -> bool:
+        if any(device.source.busy for device in self._devices.values()):
+            self._hasty_until = now + SLOW_DEVICE_SECONDS
+        return now < self._hasty_until
+
+    def collect(self) -> list[DeviceReading]:
+        readings = []
+        for device in self._devices.values():
+            if reading := device.source.take():
+                readings.append(reading)
+                device.source.errors += reading.failed_reads
+                counts = [port.bytes for port in reading.ports]
+                is_moving = device.bytes is not None and counts != device.bytes
+                # Without netlink, the only sign of a new user is that traffic starts.
+                self.users_changed |= (
+                    reading.usage != device.usage if reading.usage else is_moving > device.was_moving
+                )
+                if reading.usage and reading.usage is not device.usage:
+                    self.new_users |= reading.usage.users.keys() - (
+                        device.usage.users if device.usage else ()
+                    )
+                device.usage, device.bytes, device.was_moving = reading.usage, counts, is_moving
+        return readings
+
+    def statuses(self, now: float) -> list[SourceStatus]:
+        return [self._listing.status(now), *(device.source.status(now) for device in self._devices.values())]
+
+    def _follow(self, listed: dict[str, int]) -> None:
+        self._listed = listed
+        before, devices = self._devices, {}
+        for entry, inode in sorted(listed.items()):
+            name = as_text(entry)
+            if not self._selection.wants(name):
+                continue
+            if name in before and before[name].inode == inode:
+                devices[name] = before[name]
+            elif not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
+                self._listed = {}  # a dangling link: look again next time
+            else:
+                sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
+                devices[name] = _Device(inode, sampler, Source("device", name))
+        self._devices = devices  # in one step, because glances come from another thread
+        self._glancers = [device.sampler.glancer for device in devices.values()]
+        self.present = frozenset(devices)
+        self.excluded = frozenset(name for name in map(as_text, listed) if not self._selection.wants(name))

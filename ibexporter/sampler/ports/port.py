@@ -1,0 +1,154 @@
+"""Samples one port, each part at its own pace."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ibexporter.inspector.client import UmadHelper
+from ibexporter.kernel import identity
+from ibexporter.kernel.rdma_netlink import RdmaNetlink
+from ibexporter.model.counters import TRANSMIT_WAIT, WIDE_TRANSMIT_WAIT, Counter
+from ibexporter.model.hardware import Device, Glances, PortId, PortInfo, PortReading
+from ibexporter.model.records import MaybePair
+from ibexporter.sampler.ports.lanes import Lanes
+from ibexporter.sampler.ports.polling import CounterFiles
+from ibexporter.sampler.ports.port_files import EventCounters, LinkFiles, Location, TrafficFiles
+from ibexporter.sampler.timer import Timer
+
+
+@dataclass(frozen=True)
+class Options:
+    collectors: Collection[str]
+    traffic_interval: float
+    counter_interval: float
+    quiet_interval: float
+    clock: Callable[[], float]
+    umad: UmadHelper
+
+
+class SweepTimers:
+    def __init__(self, options: Options) -> None:
+        self.usual, self.full = Timer(options.counter_interval), Timer(options.quiet_interval)
+        self.done = 0
+
+    def retime(self, options: Options) -> None:
+        self.usual.retime(options.counter_interval)
+        self.full.retime(options.quiet_interval)
+
+    def is_full(self, now: float) -> bool:
+        """Counts a sweep. The second is a full one too, to learn early which counters move."""
+        self.done += 1
+        return self.full.due(now) or self.done == 2
+
+
+class TransmitWait:
+    """Once the port has given its 64-bit counter, that replaces the 32-bit one for good."""
+
+    def __init__(self) -> None:
+        self._narrow: int | None = None
+        self._offset: int | None = None
+
+    def choose(self, values: dict[Counter, int]) -> None:
+        if (wide := values.get(WIDE_TRANSMIT_WAIT)) is not None:
+            if self._offset is None:  # a jump would look like congestion
+                self._offset = 0 if self._narrow is None else self._narrow - wide
+            if wide + self._offset < 0:  # reset
+                self._offset = 0
+            values[WIDE_TRANSMIT_WAIT] = wide + self._offset
+        if self._offset is None:
+            self._narrow = values.get(TRANSMIT_WAIT)
+        else:
+            values.pop(TRANSMIT_WAIT, None)
+
+
+class PortSampler:
+    def __init__(self, at: Location, device: Device, options: Options) -> None:
+        self._at = at
+        self._device = device
+        self._id = PortId(device.name, str(at.number))
+        self._info = PortInfo()
+        self._link = LinkFiles(at)
+        self.traffic = TrafficFiles(at)
+        self._events = EventCounters(at, device, "hardware" in options.collectors)
+        self.lanes = Lanes(at.sysfs, at.path, at.number, options.collectors, options.umad)
+        self._wait = TransmitWait()
+        self.sweeps = SweepTimers(options)
+        self._bytes_at_sweep: MaybePair = (None, None)
+        # Counters that only traffic can move, which an idle port is spared.
+        self._with_traffic: dict[Counter, int] = {}
+        self._counters: Mapping[Counter, int] = {}
+
+    def describe(self, device: Device) -> None:
+        at = self._at
+        self._device = device
+        info = identity.describe_port(at.sysfs.path, at.device_path, at.number, at.driver, at.uplink)
+        self._info = replace(info, is_counted_elsewhere=self._info.is_counted_elsewhere)
+        self._complete_info()
+        self.lanes.connect(device, self._info, self._link.link.active)
+        self.traffic.follow_ipoib(self._info.netdevs if self._info.is_infiniband else ())
+
+    def leave_counting_to_another(self) -> None:
+        self._info = replace(self._info, is_counted_elsewhere=True)
+        self.traffic.stop_counting()
+        self._events.standard = CounterFiles({}, live=False)
+        self._counters = {}
+
+    def read_counters(self, now: float, netlink: RdmaNetlink | None) -> None:
+        """Whatever is due of the link's state and the slower counters."""
+        sweep = self.sweeps.usual.due(now)
+        # A link that carries traffic again has come up, and should not wait for the next sweep.
+        suspect = not self.traffic.moved or not self._link.link.active
+        if (sweep or (suspect and self._link.checks.due(now))) and self._link.state_changed(now):
+            self._start_afresh()
+            sweep = True
+        if sweep:
+            self._sweep(now, self.sweeps.is_full(now), netlink)
+
+    def reading(self, glances: Glances) -> PortReading:
+        traffic = self.traffic
+        return PortReading(
+            self._id,
+            self._info,
+            self._link.link,
+            traffic.bytes,
+            self._counters,
+            traffic.saturated,
+            self.lanes.tables,
+            "available" if self._events.has_lanes else self.lanes.status,
+            traffic.ipoib,
+            glances,
+        )
+
+    def _start_afresh(self) -> None:
+        if self.sweeps.done:
+            # Files that fail while a link is down work again once it is up.
+            for file in (*self._link.files, *self._events.standard.files, *self.traffic.files):
+                file.retry()
+        self.describe(self._device)
+        self.sweeps.full.expire()
+        self.lanes.table_reads.expire()
+
+    def _sweep(self, now: float, full: bool, netlink: RdmaNetlink | None) -> None:
+        traffic = self.traffic
+        if full:
+            self._link.read_details(now, self._info)
+        if self._info.is_infiniband and self._link.link.active:
+            self.lanes.read_own_tables(now)
+        events = self._events.sweep(now, full, netlink)
+        # Lanes are compared with the bytes, which are read next.
+        if full or traffic.moved or traffic.bytes != self._bytes_at_sweep or None in traffic.bytes:
+            self._with_traffic = traffic.read_others(now, full, self._with_traffic) | self.lanes.read()
+            self._complete_info()
+        else:
+            traffic.read_ipoib(now)  # if that moves while the port stands still, the port does not count it
+        self._bytes_at_sweep = traffic.bytes
+        values = self._with_traffic | events
+        self._wait.choose(values)
+        if values != self._counters:
+            self._counters = values
+
+    def _complete_info(self) -> None:
+        mtu, refresh = self.lanes.tables.mtu or self._info.mtu, self.traffic.refresh_seconds
+        if (mtu, refresh) != (self._info.mtu, self._info.refresh_seconds):
+            self._info = replace(self._info, mtu=mtu, refresh_seconds=refresh)

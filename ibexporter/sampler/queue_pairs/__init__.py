@@ -1,0 +1,1 @@
+"""Finds who uses a device, and queries their queue pairs within a budget."""

@@ -1,0 +1,271 @@
+"""Decides which of a device's queue pairs to query, and when. Each query is a firmware command.
+
+Busy queue pairs are followed closely, and a round of all that are watched shows whether the rest stood still.
+Each may take half of the budget. A listing, which queries the whole device, is made only to learn of new ones.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ibexporter.model.hardware import DeviceReading
+from ibexporter.model.records import MaybePair
+from ibexporter.model.usage import LONGEST_WAIT, Batch, Queries, QueuePair, Usage, Watch
+from ibexporter.sampler.queue_pairs.users import Census, Tracking
+from ibexporter.sampler.timer import Timer
+
+ROUND_SECONDS = 10
+# A queue pair is busy for this long after it has moved more than a keep-alive does.
+BUSY_SECONDS, BUSY_PACKETS = 300, 64
+# So few are all followed.
+FEW_PAIRS = 16
+SAVED_SECONDS = 3
+# After a failure, the budget of this long is forfeited.
+FAILURE_SECONDS = 10
+# How often to look for what cannot be known more cheaply, or to try what has failed.
+SELDOM_SECONDS = 600
+PACKETS_SECONDS = 15
+# Samples come a little early or late.
+EARLY_SECONDS = 0.5
+
+NO_WATCH = Watch()
+
+ReadPackets = Callable[[], Sequence[MaybePair]]  # of each port
+
+
+class Budget:
+    """Queries a second. A round may overdraw it, and the next one then waits until that is paid off."""
+
+    def __init__(self) -> None:
+        self.rate = self.credit = 0.0
+        self._time: float | None = None
+
+    def earn(self, now: float, rate: float) -> None:
+        seconds, self._time, self.rate = now - (self._time or now), now, rate
+        self.credit = min(self.credit + rate * seconds, rate * SAVED_SECONDS)
+
+    def period(self, pairs: int) -> float:
+        """How often half of it allows this many to be queried."""
+        return 2 * pairs / self.rate if self.rate else math.inf
+
+
+class Watched:
+    """The queue pairs that the analysis wants queried."""
+
+    def __init__(self) -> None:
+        self.watch = Watch()
+        self.pairs: list[QueuePair] = []
+        self._last: dict[int, QueuePair] = {}
+        self._busy_until: dict[int, float] = {}
+
+    def choose(self, watch: Watch, known: Iterable[QueuePair]) -> None:
+        self.watch, self.pairs = watch, [pair for pair in known if watch.owner_of(pair)]
+        numbers = {pair.number for pair in self.pairs}
+        self._last = {number: pair for number, pair in self._last.items() if number in numbers}
+        self._busy_until = {number: until for number, until in self._busy_until.items() if number in numbers}
+
+    def busy(self, now: float) -> list[QueuePair]:
+        if len(self.pairs) <= FEW_PAIRS:
+            return self.pairs
+        self._busy_until = {number: until for number, until in self._busy_until.items() if until > now}
+        return [self._last[number] for number in self._busy_until]
+
+    def note(self, now: float, pairs: Iterable[QueuePair]) -> None:
+        for pair in pairs:
+            earlier, self._last[pair.number] = self._last.get(pair.number, pair), pair
+            if pair.connected and sum(pair.advance_since(earlier)) > BUSY_PACKETS:
+                self._busy_until[pair.number] = now + BUSY_SECONDS
+
+
+@dataclass
+class _Past:
+    """When each thing was last done, and the ports' bytes then."""
+
+    sample: float = -math.inf
+    query: float = -math.inf
+    round: float = -math.inf
+    bytes_at_query: object = None
+    bytes_at_round: object = None
+    bytes_at_packets: object = None
+
+
+class QueryPolicy:
+    def __init__(self, tracking: Tracking, process_of: Callable[[int], int]) -> None:
+        self._tracking = tracking
+        self._census = Census(tracking, process_of)
+        self._budget = Budget()
+        self._watched = Watched()
+        self._past = _Past()
+        self._seldom_listings, self._packet_reads = Timer(SELDOM_SECONDS), Timer(PACKETS_SECONDS)
+        self._is_listed = self._has_changed = False
+        # Set while the last round is out of date: the last time at which it was not.
+        self._changed_after: float | None = None
+        self._only_listings_until = self._too_many_until = -math.inf
+
+    def survey(self, jobs_changed: bool) -> Usage | None:
+        """Call this before the ports' bytes are read."""
+        try:
+            self._has_changed = self._census.refresh(jobs_changed)
+        except OSError:
+            return None
+        if self._has_changed:
+            self._is_listed = False
+            if self._changed_after is None:
+                self._changed_after = self._past.sample
+        return self._census.usage
+
+    def is_out_of_date(self) -> bool:
+        try:
+            return self._tracking.resources() != self._census.resources
+        except OSError:
+            return True
+
+    def complete(
+        self, reading: DeviceReading, watches: Mapping[str, Watch], rate: float, read_packets: ReadPackets
+    ) -> DeviceReading:
+        """Adds the queries and packet counts that are due. The watched devices share `rate` equally."""
+        if not reading.usage:
+            return reading
+        watch = watches.get(reading.device.name, NO_WATCH)
+        now, past, budget, watched = reading.time, self._past, self._budget, self._watched
+        past.sample = now
+        budget.earn(now, rate / max(1, len(watches)))
+        is_new = (watch.processes, watch.kernel) != (watched.watch.processes, watched.watch.kernel)
+        if is_new or self._has_changed:
+            watched.choose(watch, self._census.pairs)
+        watched.watch = watch
+        if is_new:
+            past.round = past.bytes_at_round = -math.inf
+        if self._census.has_unannounced_modules and rate and self._seldom_listings.due(now):
+            self._list()
+        if watch.wants_states and not self._is_listed and rate and budget.credit >= 0:
+            self._list()
+        counts = [port.bytes for port in reading.ports if not port.info.is_counted_elsewhere]
+        # A port that counts no bytes may have moved some at any time.
+        moved: object = now if any(None in count for count in counts) else counts
+        period = budget.period(self._round_size(now))
+        if period > LONGEST_WAIT and (watch or not rate):
+            self._too_many_until = now + LONGEST_WAIT
+        if now < self._too_many_until:
+            reading = replace(reading, can_query=False)
+        elif (watch or self._is_worth_a_head_start()) and (
+            queried := self._query(reading, moved, period, read_packets)
+        ):
+            return queried
+        if moved != past.bytes_at_packets and (self._has_changed or self._packet_reads.due(now)):
+            past.bytes_at_packets = moved
+            ports = zip(reading.ports, read_packets(), strict=True)
+            return replace(reading, ports=tuple(replace(port, packets=packets) for port, packets in ports))
+        return reading
+
+    def _is_worth_a_head_start(self) -> bool:
+        """The analysis asks a sample later. Where that costs next to nothing, a newcomer is listed at once."""
+        usage, resources = self._census.usage, self._census.resources
+        is_shared = usage is not None and len(usage.users) > 1
+        return (
+            self._has_changed and is_shared and resources is not None and resources.queue_pairs <= FEW_PAIRS
+        )
+
+    def _needs_listing(self, now: float) -> bool:
+        watch = self._watched.watch
+        return now < self._only_listings_until or (
+            not self._is_listed and (bool(watch.processes) or not watch)
+        )
+
+    def _round_size(self, now: float) -> int:
+        resources = self._census.resources
+        return (
+            resources.queue_pairs
+            if resources and now < self._only_listings_until
+            else len(self._watched.pairs)
+        )
+
+    def _query(
+        self, reading: DeviceReading, moved: object, period: float, read_packets: ReadPackets
+    ) -> DeviceReading | None:
+        now, past, watch = reading.time, self._past, self._watched.watch
+        busy = self._watched.busy(now)
+        is_time = now + EARLY_SECONDS >= past.round + max(ROUND_SECONDS, period)
+        is_due = self._changed_after is not None or (
+            moved != past.bytes_at_round and (is_time or watch.hurry)
+        )
+        may_follow = now >= self._only_listings_until and (bool(busy) or watch.is_everyone)
+        is_following = (
+            may_follow
+            and moved != past.bytes_at_query
+            and now + EARLY_SECONDS >= past.query + self._budget.period(len(busy))
+        )
+        is_round = (is_due and self._budget.credit >= 0) or (
+            is_following and len(busy) == len(self._watched.pairs) and not self._needs_listing(now)
+        )
+        if not is_round and not is_following:
+            return None
+
+        before = read_packets()
+        if is_listing := is_round and self._needs_listing(now):
+            answers = [(self._list(), read_packets())]
+        else:
+            numbers = {pair.number for pair in busy}
+            rest = [pair for pair in self._watched.pairs if pair.number not in numbers] if is_round else []
+            answers = [(self._ask(now, group), read_packets()) for group in (busy, rest) if group]
+        batches = [(pairs, after) for pairs, after in answers if pairs is not None]
+        if len(batches) < len(answers):
+            self._budget.credit -= FAILURE_SECONDS * self._budget.rate
+            return None
+
+        changed_after = past.round if self._changed_after is None else self._changed_after
+        past.query, past.bytes_at_query = now, moved
+        if is_round:
+            past.round, past.bytes_at_round = now, moved
+            self._changed_after = None if self._is_listed or not watch.processes else changed_after
+        for pairs, _ in batches:
+            self._watched.note(now, filter(watch.owner_of, pairs))
+        ports = []
+        counts_for_all = reading.ports[-1].info.is_counted_elsewhere if reading.ports else False
+        for index, port in enumerate(reading.ports):
+            own = [
+                Batch(
+                    [pair for pair in pairs if counts_for_all or pair.port == int(port.id.number)],
+                    _lead(before[index], after[index]),
+                )
+                for pairs, after in batches
+            ]
+            ports.append(
+                replace(
+                    port,
+                    packets=before[index],
+                    queries=Queries(watch, own, is_round, changed_after, is_listing),
+                )
+            )
+        return replace(reading, ports=tuple(ports))
+
+    def _list(self) -> list[QueuePair] | None:
+        watch = self._watched.watch
+        self._budget.credit -= self._census.resources.queue_pairs if self._census.resources else 0
+        try:
+            pairs = self._census.take_listing(self._tracking.queue_pairs())
+        except OSError:  # one queue pair that is being destroyed can fail the whole listing
+            return None
+        self._is_listed = True
+        self._watched.choose(watch, self._census.pairs)
+        return pairs
+
+    def _ask(self, now: float, pairs: Sequence[QueuePair]) -> list[QueuePair] | None:
+        """Those that are still there."""
+        self._budget.credit -= len(pairs)
+        found = []
+        for pair in pairs:
+            try:
+                found.append(self._census.with_process(self._tracking.queue_pair(pair.port, pair.number)))
+            except FileNotFoundError:
+                self._census.forget(pair)
+            except OSError:  # before Linux 5.1 there are only listings
+                self._only_listings_until = now + SELDOM_SECONDS
+                return None
+        return found
+
+
+def _lead(before: MaybePair, after: MaybePair) -> int:
+    return max(0, *((later or 0) - (earlier or 0) for earlier, later in zip(before, after, strict=True)))

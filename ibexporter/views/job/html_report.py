@@ -1,0 +1,118 @@
+"""A job's story as one page that needs nothing else, and runs no script."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib import resources
+
+from ibexporter.cluster.archive import when
+from ibexporter.cluster.job_history import Moment, Story
+from ibexporter.cluster.whole_job import SHORTEST_MOMENT
+from ibexporter.model.verdicts import GRAVITY
+from ibexporter.printable import printable
+from ibexporter.views.job import wording
+from ibexporter.views.terminal import rate
+
+MOST_ROWS = 20_000
+WIDTH, LEFT, TOP, HEIGHT = 900, 80, 40, 180
+PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Job {title}</title>
+<style>{style}</style>
+{body}
+</html>
+"""
+
+
+def _safe(text: str) -> str:
+    return escape(printable(text))
+
+
+def render(story: Story) -> str:
+    parts = [
+        f'<h1 class="{story.verdict}"><span>{_safe(wording.headline(story))}</span></h1>',
+        _facts(wording.about(story)),
+    ]
+    for (label, title), *rows in wording.explanations(story):
+        parts += [f"<h2>{label}: {_safe(title)}</h2>", _facts(rows)]
+    parts += ["<h2>Verdict over time, and bytes sent by all nodes</h2>", _plot(story.timeline)]
+    parts += map(_table, wording.listings(story, MOST_ROWS))
+    parts.append(f"<p>{wording.all_clear(story)}</p>")
+    style = (resources.files("ibexporter.views.job") / "report.css").read_text()
+    return PAGE.format(
+        title=_safe(story.job.array_id or story.job.job_id), style=style, body="\n".join(parts)
+    )
+
+
+def _facts(facts: Iterable[tuple[str, str]]) -> str:
+    return "<dl>" + "".join(f"<dt>{label}</dt><dd>{_safe(fact)}</dd>" for label, fact in facts) + "</dl>"
+
+
+def _table(listing: wording.Listing) -> str:
+    def row(tag: str, cells: Iterable[str]) -> str:
+        classes = (
+            "number" if h.startswith(">") else cell if cell in GRAVITY else ""
+            for h, cell in zip(listing.headers, cells, strict=True)
+        )
+        return (
+            "<tr>"
+            + "".join(
+                f'<{tag} class="{c}">{_safe(cell)}</{tag}>' for c, cell in zip(classes, cells, strict=True)
+            )
+            + "</tr>\n"
+        )
+
+    rows = row("th", [header.lstrip(">") for header in listing.headers]) + "".join(
+        row("td", cells) for cells in listing.rows
+    )
+    more = f"<p>And {listing.left_out:,} more.</p>" if listing.left_out else ""
+    return f'<h2>{_safe(listing.title)}</h2><div class="scroll"><table>{rows}</table></div>{more}'
+
+
+def _plot(timeline: Sequence[Moment]) -> str:
+    lines = {
+        ("rdma", "RDMA"): [moment.rdma_rate for moment in timeline],
+        ("possible", "RDMA at most, on shared ports"): [
+            moment.rdma_rate + moment.possible_rate for moment in timeline
+        ],
+        ("tcp_fallback", "TCP to its other nodes"): [moment.tcp_rate for moment in timeline],
+    }
+    if not any(moment.possible_rate > moment.rdma_rate / 100 for moment in timeline):
+        del lines["possible", "RDMA at most, on shared ports"]
+    top, width = _round_up(max(map(max, lines.values()))), (WIDTH - LEFT) / len(timeline)
+    shapes = [f'<text x="{LEFT - 8}" y="17" text-anchor="end">Verdict</text>']
+    for index, moment in enumerate(timeline):
+        box = f'x="{LEFT + index * width:.1f}" y="4" width="{width + 0.3:.1f}" height="18"'
+        shapes.append(
+            f'<rect class="{moment.verdict}" {box}><title>{when(moment.time)}: {moment.verdict}</title></rect>'
+        )
+    for part in (0, 0.5, 1):
+        y = TOP + HEIGHT * (1 - part)
+        shapes.append(f'<line x1="{LEFT}" x2="{WIDTH}" y1="{y}" y2="{y}"/>')
+        shapes.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{rate(top * part)}</text>')
+    step = timeline[1].time - timeline[0].time if len(timeline) > 1 else SHORTEST_MOMENT
+    for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
+        at = timeline[-1].time - (1 - part) * step * len(timeline)
+        place = f'x="{LEFT + part * (WIDTH - LEFT)}" y="{TOP + HEIGHT + 20}" text-anchor="{anchor}"'
+        shapes.append(f"<text {place}>{time.strftime('%b %d %H:%M:%S', time.localtime(at))}</text>")
+    for (style, _), values in lines.items():
+        corners = ((index + side, value) for index, value in enumerate(values) for side in (0, 1))
+        points = " ".join(f"{LEFT + x * width:.1f},{TOP + HEIGHT * (1 - y / top):.1f}" for x, y in corners)
+        shapes.append(f'<polyline class="{style}" points="{points}"/>')
+    shown = {moment.verdict for moment in timeline}
+    key = [f'<span class="{verdict}">■ {verdict}</span>' for verdict in GRAVITY if verdict in shown]
+    key += [
+        f'<span class="{style}">{"┄" if style == "possible" else "━"} {name}</span>' for style, name in lines
+    ]
+    frame = f'role="img" aria-label="Verdict and rates over time" viewBox="0 0 {WIDTH} {TOP + HEIGHT + 28}"'
+    svg = f"<svg {frame}>{''.join(shapes)}</svg>"
+    return f'<div class="scroll">{svg}</div><p class="key">{" ".join(key)}</p>'
+
+
+def _round_up(value: float) -> float:
+    power = 10.0 ** math.floor(math.log10(max(value, 1)))
+    return next(step * power for step in (1, 2, 4, 6, 8, 10) if step * power >= value)

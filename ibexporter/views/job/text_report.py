@@ -1,0 +1,95 @@
+"""A job's story, in the terminal or as JSON."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from msgspec.structs import asdict
+from rich.text import Text
+
+from ibexporter.cluster.archive import DESCRIBING
+from ibexporter.cluster.job_history import Moment, Story
+from ibexporter.model.verdicts import GRAVITY
+from ibexporter.views.job import wording
+from ibexporter.views.terminal import VERDICT_STYLES, Terminal, labelled, rate, table, text
+
+LABEL_WIDTH = 10
+MOST_ROWS = 10
+BARS, PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+LETTERS = dict(zip(GRAVITY, "TMRt?L.", strict=True))
+
+
+def show_story(story: Story, file: IO[str], as_json: bool = False) -> None:
+    terminal = Terminal(file)
+    if as_json:
+        terminal.show_json(_flat(story))
+        return
+    terminal.show(text(wording.headline(story), VERDICT_STYLES.get(story.verdict, "bold")), "")
+    terminal.show(labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in wording.about(story))))
+    for (label, title), *rows in wording.explanations(story):
+        terminal.show(
+            "",
+            labelled(LABEL_WIDTH, (label, text(title, "bold")), *((name, text(fact)) for name, fact in rows)),
+        )
+    terminal.show(
+        "",
+        labelled(
+            LABEL_WIDTH, *_charts(story.timeline, PLAIN_BARS if terminal.console.options.ascii_only else BARS)
+        ),
+    )
+    for listing in wording.listings(story, MOST_ROWS):
+        cells = table(*listing.headers)
+        for row in listing.rows:
+            cells.add_row(*(text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
+        more = [text(f"and {listing.left_out:,} more, which --json and --html have", "dim")] * bool(
+            listing.left_out
+        )
+        terminal.show("", text(listing.title, "bold underline"), cells, *more)
+    if clear := wording.all_clear(story):
+        terminal.show("", clear)
+
+
+def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]:
+    width = max(1, min(4, 60 // len(timeline)))
+    strip = Text()
+    for moment in timeline:
+        strip.append(LETTERS[moment.verdict] * width, VERDICT_STYLES.get(moment.verdict, "dim"))
+    yield "Over time", strip
+    shown = {moment.verdict for moment in timeline}
+    yield (
+        "",
+        text("  ".join(f"{LETTERS[verdict]} {verdict}" for verdict in GRAVITY if verdict in shown), "dim"),
+    )
+    rates = {
+        "RDMA": [moment.rdma_rate for moment in timeline],
+        "Possibly": [moment.possible_rate for moment in timeline],
+        "TCP": [moment.tcp_rate for moment in timeline],
+    }
+    highest = max(map(max, rates.values()))
+    for label, values in rates.items():
+        if (top := max(values)) > highest / 100:
+            yield (
+                label,
+                text(
+                    "".join(
+                        bars[math.ceil((value / top - 0.005) * (len(bars) - 1))] * width for value in values
+                    )
+                ),
+            )
+            yield "", text(f"up to {rate(top)} sent by all nodes", "dim")
+
+
+def _flat(story: Story) -> dict[str, object]:
+    job, fields = story.job, asdict(story)
+    del fields["job"]
+    lanes = {
+        lane: {"transmitted_bytes": sent, "received_bytes": received}
+        for lane, (sent, received) in story.lanes.items()
+    }
+    return {
+        "summary": wording.headline(story),
+        **{label: getattr(job, label) for label in ("job_id", "cluster", *DESCRIBING)},
+        "start": job.start,
+        **fields,
+        "lanes": lanes,
+    }

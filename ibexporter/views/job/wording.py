@@ -1,0 +1,208 @@
+"""A job's story in words and tables, which the terminal and the page both show."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ibexporter.analysis.link.health import PROBLEMS
+from ibexporter.cluster.archive import when
+from ibexporter.cluster.job_history import Cause, Fault, Story, Use
+from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.printable import few
+from ibexporter.views.terminal import duration, size
+
+DID = {
+    Verdict.TCP_FALLBACK: ("has fallen back to TCP", "fell back to TCP"),
+    Verdict.MIXED: ("has used heavy TCP beside RDMA", "used heavy TCP beside RDMA"),
+    Verdict.RDMA: ("is moving its data over RDMA", "moved its data over RDMA"),
+    Verdict.TCP_BY_DESIGN: ("is using TCP, as expected of it", "used TCP, as expected of it"),
+    Verdict.UNKNOWN: ("cannot be judged", "could not be judged"),
+    Verdict.LOCAL_ONLY: ("runs on one node, and needs no fabric", "ran on one node, and needed no fabric"),
+    Verdict.IDLE: (
+        "has sent too little between its nodes to judge by",
+        "sent too little between its nodes to judge by",
+    ),
+}
+
+
+class Listing(NamedTuple):
+    """A header that starts with `>` is right-aligned."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left_out: int = 0
+
+
+def _nodes(number: int) -> str:
+    return f"{number:,} node{'s' * (number != 1)}"
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def _range(least: int, possible: int) -> str:
+    return size(least) if possible <= least / 100 else f"{size(least)} to {size(least + possible)}"
+
+
+def _count(number: int) -> str:
+    return size(number).replace("B", "").strip() if number else ""
+
+
+def headline(story: Story) -> str:
+    job, verdict, total = story.job, story.verdict, len(story.nodes)
+    sentence = f"Job {job.array_id or job.job_id} {DID[verdict][story.ended]}"
+    alike = [node for node in story.nodes if node.verdict is verdict]
+    if verdict not in (Verdict.LOCAL_ONLY, Verdict.IDLE, Verdict.TCP_BY_DESIGN):
+        sentence += (
+            f" on {_nodes(total)}" if len(alike) == total else f" on {len(alike):,} of its {_nodes(total)}"
+        )
+    if verdict in (Verdict.TCP_FALLBACK, Verdict.MIXED):
+        sentence += f" for {duration(max(node.seconds_by_verdict[verdict] for node in alike))}"
+        if story.causes and verdict is Verdict.TCP_FALLBACK:
+            cause = story.causes[0]
+            where = f" (on {few(cause.nodes)})" if len(cause.nodes) < total else ""
+            return f"{sentence}{', probably because' * cause.inferred}: {cause.summary.removesuffix('.')}{where}."
+    elif verdict is Verdict.RDMA and story.rdma.least and story.rdma.mean_use is not None:
+        sentence += f", at {_percent(story.rdma.mean_use)} of its links' rate on average"
+    if story.findings:
+        return f"{sentence}, but on {few(story.findings[0].nodes)}: {story.findings[0].summary}"
+    return f"{sentence}."
+
+
+def explanation(label: str, cause: Cause) -> list[tuple[str, str]]:
+    title = (
+        f"{cause.code} on {few(cause.nodes)} (for the {cause.actor} to fix){', inferred' * cause.inferred}"
+    )
+    return [
+        (label, title),
+        ("", cause.summary),
+        *[("Confirm", cause.confirm)] * cause.inferred,
+        ("Fix", cause.fix),
+    ]
+
+
+def explanations(story: Story) -> Iterator[list[tuple[str, str]]]:
+    for cause in story.causes[:1]:
+        yield explanation("Cause", cause) + [
+            ("Also", f"{c.code} on {few(c.nodes)}") for c in story.causes[1:]
+        ]
+    yield from (explanation("Finding", finding) for finding in story.findings)
+
+
+def about(story: Story) -> list[tuple[str, str]]:
+    job = story.job
+    described = {
+        "ID": job.job_id if job.array_id else "",
+        "name": job.name,
+        "user": job.user,
+        "account": job.account,
+        "partition": job.partition,
+        "cluster": job.cluster,
+    }
+    until = f"to {when(story.end)}" if story.ended else "and still running"
+    seconds = story.node_seconds
+    by_verdict: dict[Verdict, list[str]] = defaultdict(list)
+    for node in story.nodes:
+        by_verdict[node.verdict].append(node.node)
+    facts = [
+        ("Job", ", ".join(f"{label} {value}" for label, value in described.items() if value)),
+        ("Time", f"From {when(job.start)} {until}: {duration(story.end - job.start)}"),
+        (
+            "Verdicts",
+            ", ".join(f"{v} {_percent(time / sum(seconds.values()))}" for v, time in seconds.items()),
+        ),
+        ("Nodes", "; ".join(f"{v} on {few(by_verdict[v])}" for v in GRAVITY if v in by_verdict)),
+        ("Odd node", _odd(story)),
+        ("Held up", _delays(story)),
+        *(("Note", note) for note in (*_gaps(story), *story.notes)),
+    ]
+    return [(label, fact) for label, fact in facts if fact]
+
+
+def _delays(story: Story) -> str:
+    waited = story.transmit_wait and f"{_count(story.transmit_wait)} ticks of transmit wait"
+    paused = story.pause_seconds and f"{story.pause_seconds:,} s paused"
+    return " and ".join(delay for delay in (waited, paused) if delay)
+
+
+def _odd(story: Story) -> str:
+    odd = next((node for node in story.nodes if node.node == story.odd_node), None)
+    usual = statistics.median(node.rdma.least for node in story.nodes) if odd else 0
+    return (
+        f"{odd.node} moved {size(odd.rdma.least)} over RDMA, and the median node {size(usual)}" if odd else ""
+    )
+
+
+def _gaps(story: Story) -> Iterator[str]:
+    if story.simulated:
+        yield "This data is simulated."
+    if story.stated_nodes > len(story.nodes):
+        yield f"The job says that it has {_nodes(story.stated_nodes)}. This covers only {len(story.nodes):,}."
+    if partial := [node.node for node in story.nodes if node.partial]:
+        yield f"The daemon on {few(partial)} started during the job, so the totals lack what moved while it was away."
+
+
+def _use(name: str, use: Use) -> list[str]:
+    return [
+        name,
+        _range(use.transmitted_bytes, use.possible_transmitted_bytes),
+        _range(use.received_bytes, use.possible_received_bytes),
+        _count(use.transmitted_packets + use.received_packets),
+        _percent(use.mean_use),
+        _percent(use.peak_use),
+    ]
+
+
+def _fault(fault: Fault) -> list[str]:
+    amount = duration(fault.seconds) if fault.name in PROBLEMS else f"+{fault.count:,}"
+    return [fault.node, fault.port, fault.name, amount]
+
+
+def listings(story: Story, most_rows: int) -> Iterator[Listing]:
+    """The nodes that stand out come first."""
+
+    def listing(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Listing]:
+        if rows:
+            yield Listing(title, headers, rows[:most_rows], max(0, len(rows) - most_rows))
+
+    headers = (">Sent", ">Received", ">Packets", ">Mean use", ">Peak use")
+    rails = [_use(name, use) for name, use in story.rails.items()]
+    yield from listing(
+        "RDMA by rail", ("Rail", *headers), [_use("All", story.rdma), *rails] if len(rails) > 1 else rails
+    )
+    main = story.causes[0].code if story.causes else None
+    nodes = sorted(
+        story.nodes, key=lambda n: (n.cause != main, n.node != story.odd_node, GRAVITY.index(n.verdict))
+    )
+    rows = [
+        [n.node, n.verdict, *cells[1:3], *cells[4:], size(n.tcp_transmitted_bytes)]
+        for n in nodes
+        for cells in [_use("", n.rdma)]
+    ]
+    yield from listing(
+        "By node", ("Node", "Verdict", ">Sent", ">Received", ">Mean", ">Peak", ">TCP sent"), rows
+    )
+    lanes = [
+        [f"VL {lane}" if lane.isdecimal() else lane, *map(size, amounts)]
+        for lane, amounts in story.lanes.items()
+    ]
+    yield from listing("RDMA by lane, where that is known", ("Lane", ">Sent", ">Received"), lanes)
+    yield from listing(
+        "Faults and congestion on its links",
+        ("Node", "Port", "What", ">How much"),
+        [*map(_fault, story.faults)],
+    )
+    others = [
+        [f"Job {n.job_id}" if n.job_id else "Storage", f"{n.nodes:,}", _range(n.bytes, n.possible_bytes)]
+        for n in story.neighbours
+    ]
+    yield from listing("Who shared its ports", ("Who", ">Nodes", ">Moved meanwhile"), others)
+
+
+def all_clear(story: Story) -> str:
+    quiet = {"had no fault or congestion": not story.faults, "were not shared": not story.neighbours}
+    said = [words for words, holds in quiet.items() if holds and story.rails]
+    return f"Its links {', and '.join(said)}." if said else ""
