@@ -8,7 +8,7 @@ with atheris.instrument_imports(include=["ibexporter"]):
     from ibexporter.analysis.job import profile
     from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
     from ibexporter.diagnoses import causes, requests
-    from ibexporter.diagnoses.facts import Case
+    from ibexporter.diagnoses.facts import JobFacts
     from ibexporter.kernel import allowlist, mad, netlink, network, processes, rdma_netlink, sock_diag, umad
     from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
     from ibexporter.model.hostlist import HostList
@@ -53,7 +53,7 @@ def fuzz_settings(data):
     runtime = processes.Runtime(
         processes.parse_environment(b"\0".join(items)), processes.parse_maps([data]) + ANY_LIBRARY
     )
-    case = Case(ANY_STACK + profile.stacks_of(runtime), runtime, [PORT], holds_device=False)
+    case = JobFacts(ANY_STACK + profile.stacks_of(runtime), runtime, [PORT], holds_device=False)
     causes.explain(case)
     requests.check_requests(case)
     for scheduler in SCHEDULERS:

@@ -9,11 +9,11 @@ from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
 from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
-from ibexporter.analysis.job_findings import Examination
+from ibexporter.analysis.job_findings import JobFindings
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.networks import Networks
 from ibexporter.analysis.tcp.peers import Site
-from ibexporter.model.readings import Observation, Wants
+from ibexporter.model.readings import Readings, ReadRequests
 from ibexporter.model.snapshot import JobView, PortState, Snapshot
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import JobReading
@@ -36,16 +36,16 @@ class Analyzer:
         self._final_views: dict[str, JobView] = {}
         self._attribution = Attribution()
         self.failures = JobFailures()
-        self._examination = Examination(self._devices, self._attribution, self.failures)
+        self._findings = JobFindings(self._devices, self._attribution, self.failures)
         self._networks = Networks(peers)
         self._have_jobs_changed = False
-        self.wants = Wants()
+        self.wants = ReadRequests()
         self.finished: list[JobView] = []  # in the last update
 
     def reconfigure(self, peers: config.Peers) -> None:
         self._networks.site = Site(peers)
 
-    def update(self, observation: Observation) -> Snapshot:
+    def update(self, observation: Readings) -> Snapshot:
         now = observation.time
         self.failures.start_sample(now, self._jobs.keys() | self._ended.keys())
         self._follow_jobs(observation)
@@ -63,12 +63,12 @@ class Analyzer:
         for job_id, job in self._jobs.items():
             with self.failures.isolate(job_id):
                 self._judge(job, observation, ports, has_ended=False)
-        self._examination.update(now, self._jobs, ports, observation.activities)
+        self._findings.update(now, self._jobs, ports, observation.activities)
         self._retire(now)
 
         faults = (fault.code for job in self._jobs.values() for fault in job.state.request_faults)
-        watches = self._examination.watches(self._jobs)
-        self.wants = Wants(
+        watches = self._findings.watches(self._jobs)
+        self.wants = ReadRequests(
             watches,
             self._attribution.outsiders(),
             self._networks.lookups,
@@ -77,7 +77,7 @@ class Analyzer:
             0 if watches else self._pause(),
             # Following queue pairs takes a sample each second, which is no reason to read the sockets as often.
             JUDGED_PAUSE if watches and all(job.is_off_tcp for job in self._jobs.values()) else 0,
-            self._examination.wanted_activities(self._jobs),
+            self._findings.wanted_activities(self._jobs),
         )
         # A device that no longer answers would look idle and healthy, so its counters are left out.
         stale = {source.device for source in observation.sources if source.stale}
@@ -120,14 +120,14 @@ class Analyzer:
         if (
             self._unannounced
             or self._attribution.is_waiting
-            or any(job.judge.is_close_to_verdict for job in jobs)
+            or any(job.verdicts.is_close_to_verdict for job in jobs)
         ):
             return 0
         pauses = (UNJUDGED_PAUSE if job.may_yet_fall_back else JUDGED_PAUSE for job in jobs)
         return min(pauses, default=math.inf)
 
     def _judge(
-        self, job: JobTracker, observation: Observation, ports: Sequence[PortState], has_ended: bool
+        self, job: JobTracker, observation: Readings, ports: Sequence[PortState], has_ended: bool
     ) -> None:
         now, has_adapter, watched = observation.time, self._devices.has_had_adapter, observation.networks
         if not job.ports <= self._devices.ports.keys():
@@ -140,7 +140,7 @@ class Analyzer:
         is_read = not obstacle and any(watched[network] for network in networks)
         job.update(NodeView(now, ports, has_adapter, observation.own_network, is_read, obstacle), has_ended)
 
-    def _follow_jobs(self, observation: Observation) -> None:
+    def _follow_jobs(self, observation: Readings) -> None:
         """Each job is in one of the tables at all times, so that an exception loses none."""
         readings = {reading.id: reading for reading in reversed(observation.jobs)}
         for job_id in [job_id for job_id in self._jobs if job_id not in readings]:
@@ -158,7 +158,7 @@ class Analyzer:
             self._networks.follow(self._jobs.values())
             self._have_jobs_changed = False
 
-    def _revive(self, reading: JobReading, observation: Observation) -> JobTracker:
+    def _revive(self, reading: JobReading, observation: Readings) -> JobTracker:
         """A requeued job carries on its counters, which must not fall."""
         self._unannounced.pop(reading.id, None)
         self._final_views.pop(reading.id, None)

@@ -10,9 +10,9 @@ from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.rdma.ledger import Outcome, PortLedger
-from ibexporter.analysis.rdma.owners import Owners, Population, find_owners
+from ibexporter.analysis.rdma.owners import NodeProcesses, Owners, find_owners
 from ibexporter.model.hardware import Device, DeviceReading, PortId
-from ibexporter.model.readings import Observation
+from ibexporter.model.readings import Readings
 from ibexporter.model.snapshot import PortTraffic
 from ibexporter.model.usage import Usage, Watch
 from ibexporter.model.workload import Runtime
@@ -21,10 +21,10 @@ from ibexporter.model.workload import Runtime
 class Attribution:
     def __init__(self) -> None:
         self._ledgers: dict[PortId, PortLedger] = {}
-        self._population = Population()
+        self._population = NodeProcesses()
         self._outsiders: Mapping[int, Runtime] = {}
         # For each device: what its owners were last found from, and they.
-        self._owners: dict[str, tuple[tuple[Device, Usage | None, Population, bool, bool], Owners]] = {}
+        self._owners: dict[str, tuple[tuple[Device, Usage | None, NodeProcesses, bool, bool], Owners]] = {}
 
     def follow(self, jobs: Collection[JobTracker]) -> None:
         # A process that is ending leaves its job's cgroup before it lets go of its device.
@@ -36,14 +36,14 @@ class Attribution:
 
     def update(
         self,
-        observation: Observation,
+        observation: Readings,
         devices: DeviceTable,
         jobs: Mapping[str, JobTracker],
         for_credit: Callable[[str], JobTracker | None],
     ) -> None:
         """`for_credit` also finds jobs that have ended."""
-        if (claimants := {job_id: job.claim() for job_id, job in jobs.items()}) != self._population.jobs:
-            self._population = replace(self._population, jobs=claimants)
+        if (accesses := {job_id: job.claim() for job_id, job in jobs.items()}) != self._population.jobs:
+            self._population = replace(self._population, jobs=accesses)
         if observation.outsiders is not self._outsiders:
             self._outsiders = observation.outsiders
             plain = frozenset(pid for pid, runtime in observation.outsiders.items() if not can_hide(runtime))
@@ -123,7 +123,7 @@ def _credit(find_job: Callable[[str], JobTracker | None], port: PortHistory, out
             job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
     for job_id, use in outcome.uses:
         if job := find_job(job_id):
-            job.judge.add_rdma(use)
+            job.verdicts.add_rdma(use)
     for job_id, share in outcome.lanes:
         if job := find_job(job_id):
             job.totals.credit_lanes(port.id, share)

@@ -10,7 +10,7 @@ from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.finding_tracker import EVERY_SECONDS
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.inventory import DeviceTable
-from ibexporter.analysis.link.loads import Count, Fabric, Loads
+from ibexporter.analysis.link.loads import Count, FabricUse, Loads
 from ibexporter.model.counters import PACKETS
 from ibexporter.model.hardware import PortId
 from ibexporter.model.records import RX, TX, Pair
@@ -19,7 +19,7 @@ from ibexporter.model.usage import Outsider, Owner, Watch
 from ibexporter.model.workload import JobActivity
 
 
-class Examination:
+class JobFindings:
     def __init__(self, devices: DeviceTable, attribution: Attribution, failures: JobFailures) -> None:
         self._devices = devices
         self._attribution = attribution
@@ -38,7 +38,7 @@ class Examination:
             self._loads = Loads()
         elif now >= self._due:
             self._due = now + EVERY_SECONDS - 0.5  # samples come a little early or late
-            fabric = Fabric(self._loads.update(now, self._counts(jobs)), self._devices.usages, len(jobs))
+            fabric = FabricUse(self._loads.update(now, self._counts(jobs)), self._devices.usages, len(jobs))
             for job_id, job in jobs.items():
                 with self._failures.isolate(job_id):
                     job.examine(now, ports, fabric, activities.get(job_id))
@@ -47,13 +47,13 @@ class Examination:
         """What attribution wants queried, and the devices of jobs that may be stuck."""
         watches = self._attribution.watches()
         for device in {
-            port.device for job in jobs.values() if job.examiner.wants_states for port in job.undecided
+            port.device for job in jobs.values() if job.findings.wants_states for port in job.undecided
         }:
             watches[device] = replace(watches.get(device, Watch()), wants_states=True)
         return watches
 
     def wanted_activities(self, jobs: Mapping[str, JobTracker]) -> frozenset[str]:
-        return frozenset(job_id for job_id, job in jobs.items() if job.examiner.wants_activity)
+        return frozenset(job_id for job_id, job in jobs.items() if job.findings.wants_activity)
 
     def _counts(self, jobs: Mapping[str, JobTracker]) -> dict[PortId, Count]:
         owners: dict[PortId, dict[Owner, Pair]] = {port: {} for port in self._devices.ports}

@@ -7,10 +7,10 @@ from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
-from ibexporter.analysis.tcp.peers import Site, Surroundings
+from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.analysis.tcp.short_connections import ShortConnections
 from ibexporter.model.networking import Socket
-from ibexporter.model.readings import Observation
+from ibexporter.model.readings import Readings
 
 
 class Networks:
@@ -27,7 +27,7 @@ class Networks:
         self._by_cgroup = {cgroup: job.tcp for job in jobs for cgroup in job.reading.cgroup_ids}
         self._networks = {job.tcp: {p.network for p in job.reading.processes if p.network} for job in jobs}
 
-    def update(self, observation: Observation, devices: DeviceTable, jobs: Collection[JobTracker]) -> None:
+    def update(self, observation: Readings, devices: DeviceTable, jobs: Collection[JobTracker]) -> None:
         # A namespace that cannot be read for a while keeps its ledger, or its sockets would be counted again.
         used = {network for job in jobs for network in (observation.own_network, *job.profile.networks)}
         self._ledgers = {
@@ -38,7 +38,7 @@ class Networks:
         lookups: dict[bytes, int] = {}
         fabric = devices.netdevs() if readings else {}
         for network, reading in readings.items():
-            around = Surroundings(
+            around = PeerContext(
                 reading.time,
                 self.site,
                 observation.names,

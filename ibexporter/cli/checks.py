@@ -16,7 +16,7 @@ from ibexporter.analysis.job import profile
 from ibexporter.analysis.link import health
 from ibexporter.diagnoses import causes
 from ibexporter.diagnoses.causes import host, openmpi
-from ibexporter.diagnoses.facts import Case, clear
+from ibexporter.diagnoses.facts import JobFacts, clear
 from ibexporter.diagnoses.findings import settings
 from ibexporter.diagnoses.findings.kinds import IDLE_RAILS
 from ibexporter.diagnoses.requests import check_requests
@@ -200,17 +200,17 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
     exported = parse_environment(b"\0".join(name + b"=" + value for name, value in variables.items()))
     files = _own_files({decode(name): decode(value) for name, value in variables.items()}, snapshot)
     runtime = Runtime(exported, ANY_LIBRARY, memlock=limit, memlock_ceiling=ceiling, files=files)
-    case = Case(ANY_STACK, runtime, snapshot.ports, holds_device=True)
-    if memlock := host.low_memlock.apply(case):
+    facts = JobFacts(ANY_STACK, runtime, snapshot.ports, holds_device=True)
+    if memlock := host.low_memlock.apply(facts):
         message = f"Only {(limit or 0) >> 10} KiB of memory may be locked."
         yield Check("fail", "memlock", message, memlock.fix, memlock.commands)
     else:
         yield Check("ok", "memlock", "Enough memory may be locked.")
     findings = [
-        f for f in causes.foresee(case) if f.code not in (host.no_active_port.code, host.low_memlock.code)
+        f for f in causes.foresee(facts) if f.code not in (host.no_active_port.code, host.low_memlock.code)
     ]
-    findings += filter(None, [openmpi.openmpi_prefers_tcp.apply(case)] * (not findings))
-    findings += check_requests(case)[1]
+    findings += filter(None, [openmpi.openmpi_prefers_tcp.apply(facts)] * (not findings))
+    findings += check_requests(facts)[1]
     for finding in findings:
         # The job may well bring another MPI than the node's own.
         is_advice = (
@@ -219,7 +219,7 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
         yield _from_finding("warn" if is_advice else "fail", "settings", finding)
     if not findings:
         yield Check("ok", "settings", "Nothing in this environment, or in the stacks' files, forces TCP.")
-    yield from _speed(case, snapshot.devices)
+    yield from _speed(facts, snapshot.devices)
 
 
 def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[SettingsFile, ...]:
@@ -237,23 +237,23 @@ def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[Settin
     return tuple(filter(None, (stack_files.read(file, stack_files.as_caller()) for file in own)))
 
 
-def _speed(case: Case, devices: Sequence[Device]) -> Iterator[Check]:
-    for finding in settings.from_settings(case):
+def _speed(facts: JobFacts, devices: Sequence[Device]) -> Iterator[Check]:
+    for finding in settings.from_settings(facts):
         yield _from_finding("warn", "speed", finding)
-    variable, left = settings.restriction(case)
+    variable, left = settings.restriction(facts)
     if len(left) != 1:
         return
     # Ports of another model are likely to be for storage, and virtual functions share their port's bandwidth.
     others = [
         port
-        for port in settings.like_ports(left[0], case.active)
+        for port in settings.like_ports(left[0], facts.active)
         if port.device.board_id == left[0].device.board_id and not port.device.is_transient
     ]
     if len(others) > 1:
-        message = f"{case.show(variable)} leaves {len(others)} like ports idle."
+        message = f"{facts.show(variable)} leaves {len(others)} like ports idle."
         # With no setting the stack may take any port, also one for storage or for the NVSwitches.
-        are_all_rails = len(others) + 1 == len(case.active) and not any(d.is_management for d in devices)
-        commands = clear(variable)(case) if are_all_rails else ()
+        are_all_rails = len(others) + 1 == len(facts.active) and not any(d.is_management for d in devices)
+        commands = clear(variable)(facts) if are_all_rails else ()
         yield Check("warn", "speed", message, IDLE_RAILS.fix, tuple(commands))
 
 

@@ -9,13 +9,13 @@ import time
 from argparse import Namespace
 
 from ibexporter.cli import asking, history
-from ibexporter.cluster.job_history import Story
+from ibexporter.cluster.job_history import WholeJob
 from ibexporter.errors import NotFound, UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.model.snapshot import JobState
 from ibexporter.model.verdicts import Verdict
 from ibexporter.printable import printable
-from ibexporter.views.job.text_report import show_story
+from ibexporter.views.job.text_report import show_whole_job
 from ibexporter.views.node import job_report
 from ibexporter.views.node.answers import JobReport, Question
 
@@ -53,25 +53,29 @@ def _final_report(job_id: str, options: Namespace) -> JobReport | None:
 def _words(report: JobReport, options: Namespace) -> str:
     """The whole job's story if Prometheus has it by now, or else this node's part."""
     state, words = report.job.state, io.StringIO()
-    story = _story(state, options) if state.output and state.hints.nodes != 1 else None
+    whole_job = _story(state, options) if state.output and state.hints.nodes != 1 else None
     is_whole = (
-        story is not None
-        and len(story.nodes) >= story.stated_nodes
-        and all(node.verdict is not Verdict.IDLE for node in story.nodes)
+        whole_job is not None
+        and len(whole_job.nodes) >= whole_job.stated_nodes
+        and all(node.verdict is not Verdict.IDLE for node in whole_job.nodes)
     )
-    if story and story.verdict in BAD and (is_whole or report.job.life.verdict not in BAD):
+    if whole_job and whole_job.verdict in BAD and (is_whole or report.job.life.verdict not in BAD):
         here = report.job.life.causes[:1]
         # This node's report has the evidence and the commands, so it is better where it names the job's cause.
-        if is_whole and [cause.code for cause in here] == [cause.code for cause in story.causes[:1]] and here:
+        if (
+            is_whole
+            and [cause.code for cause in here] == [cause.code for cause in whole_job.causes[:1]]
+            and here
+        ):
             job_report.show(report, words, as_json=False)
         else:
-            show_story(story, words)
+            show_whole_job(whole_job, words)
     elif report.job.life.verdict in BAD:
         job_report.show(report, words, as_json=False, knows_other_nodes=False)
     return words.getvalue()
 
 
-def _story(state: JobState, options: Namespace) -> Story | None:
+def _story(state: JobState, options: Namespace) -> WholeJob | None:
     try:
         settings = history.read_settings(options)
         if settings.url:

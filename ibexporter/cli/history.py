@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from ibexporter import config
 from ibexporter.cluster import archive
-from ibexporter.cluster.job_history import Story
+from ibexporter.cluster.job_history import WholeJob
 from ibexporter.cluster.prometheus import PATIENCE_SECONDS, Client
-from ibexporter.cluster.whole_job import read_story
+from ibexporter.cluster.whole_job import read_whole_job
 from ibexporter.demo import place
 from ibexporter.errors import UsageError
 from ibexporter.schedulers import flux
@@ -56,8 +56,8 @@ def parse_time(flag: str, text: str, now: float) -> float:
         raise UsageError(f"{flag}: {text!r} is no time; write 90m, 2d, 09:30 or '2027-01-31 09:30'") from None
 
 
-def look_up(client: Client, job_id: str, cluster: str, since: str = USUAL_SEARCH, at: str = "") -> Story:
+def look_up(client: Client, job_id: str, cluster: str, since: str = USUAL_SEARCH, at: str = "") -> WholeJob:
     now = time.time()
     moment = parse_time("--at", at, now) if at else None
     start = min(parse_time("--since", since, now), moment or now, now - 1)
-    return read_story(client, *archive.find(client, flux.plain_id(job_id), cluster, start, now, moment))
+    return read_whole_job(client, *archive.find(client, flux.plain_id(job_id), cluster, start, now, moment))

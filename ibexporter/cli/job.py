@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ibexporter.cli import asking
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.errors import NotFound
 from ibexporter.kernel import stack_files
 from ibexporter.kernel.files import as_text
@@ -44,16 +44,16 @@ def _own_job() -> str:
 
 def with_own_files(report: JobReport) -> JobReport:
     """Explains a fallback again, with the files that the daemon could not read and the job's user can."""
-    job, grounds = report.job, report.job.incomplete_grounds
-    if not grounds or grounds.runtime.in_container or job.life.verdict is not Verdict.TCP_FALLBACK:
+    job, setup = report.job, report.job.incomplete_setup
+    if not setup or setup.runtime.in_container or job.life.verdict is not Verdict.TCP_FALLBACK:
         return report
     if job.state.uid != os.getuid():
         return report
     own = stack_files.as_caller()
-    files = (stack_files.read(file, own) if file.settings is None else file for file in grounds.runtime.files)
-    runtime = replace(grounds.runtime, files=tuple(filter(None, files)))
+    files = (stack_files.read(file, own) if file.settings is None else file for file in setup.runtime.files)
+    runtime = replace(setup.runtime, files=tuple(filter(None, files)))
     found = causes.explain(
-        Case(grounds.stacks, runtime, grounds.ports, grounds.holds_device, grounds.has_own_network)
+        JobFacts(setup.stacks, runtime, setup.ports, setup.holds_device, setup.has_own_network)
     )
     return replace(report, job=replace(job, life=replace(job.life, causes=found)))
 

@@ -8,7 +8,7 @@ from ibexporter.cli import history
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.views.job import html_report
-from ibexporter.views.job.text_report import show_story
+from ibexporter.views.job.text_report import show_whole_job
 from ibexporter.views.node.job_report import EXIT_STATUS
 
 
@@ -18,11 +18,11 @@ def main(options: Namespace) -> int:
     if not 0 < len(job_id) <= 256:
         raise UsageError("report needs a job's ID, of at most 256 characters")
     since = options.since or history.USUAL_SEARCH
-    story = history.look_up(history.connect(settings), job_id, settings.cluster, since, options.at)
+    whole_job = history.look_up(history.connect(settings), job_id, settings.cluster, since, options.at)
     if options.html:
         try:
-            Path(options.html).write_text(html_report.render(story), "utf-8")
+            Path(options.html).write_text(html_report.render(whole_job), "utf-8")
         except OSError as error:
             raise UsageError(f"--html: {options.html}: {error.strerror}") from None
-    show_story(story, sys.stdout, options.json)
-    return EXIT_STATUS.get(story.verdict, 0)
+    show_whole_job(whole_job, sys.stdout, options.json)
+    return EXIT_STATUS.get(whole_job.verdict, 0)

@@ -26,7 +26,7 @@ class Use(Record, frozen=True):
         return self.least + self.possible_transmitted_bytes + self.possible_received_bytes
 
 
-class NodeStory(Record, frozen=True):
+class JobOnNode(Record, frozen=True):
     node: str
     verdict: Verdict
     cause: str
@@ -71,7 +71,7 @@ class Moment(Record, frozen=True):
     tcp_rate: float
 
 
-class Story(Record, frozen=True):
+class WholeJob(Record, frozen=True):
     job: Identity
     end: float
     ended: bool
@@ -80,7 +80,7 @@ class Story(Record, frozen=True):
     causes: list[Cause]  # the job's first, then those that only other nodes name
     findings: list[Cause]
     rdma: Use
-    nodes: list[NodeStory]
+    nodes: list[JobOnNode]
     stated_nodes: int
     rails: dict[str, Use]
     lanes: dict[str, Pair]

@@ -23,7 +23,7 @@ from ibexporter.cluster.archive import (
     TCP_SENT,
     Identity,
 )
-from ibexporter.cluster.job_history import Cause, Fault, Moment, Neighbour, NodeStory, Story, Use
+from ibexporter.cluster.job_history import Cause, Fault, JobOnNode, Moment, Neighbour, Use, WholeJob
 from ibexporter.cluster.prometheus import Client, Query, literal, quote
 from ibexporter.diagnoses.causes import BY_CODE, PRECEDENCE, UNDETERMINED
 from ibexporter.diagnoses.findings.kinds import KINDS
@@ -98,11 +98,11 @@ class _Node:
         seconds = sum(self.seconds.values())
         return [_Link(port, amounts, seconds) for port, amounts in self.ports.items()]
 
-    def story(self) -> NodeStory:
+    def whole_job(self) -> JobOnNode:
         cause = max(self.causes, key=self.causes.__getitem__, default="")
         seconds = {verdict: round(time, 1) for verdict, time in self.seconds.items()}
         is_partial = bool(self.facts["partial"]) or len(self.runs) > 1
-        return NodeStory(
+        return JobOnNode(
             self.name,
             overall(seconds),
             cause,
@@ -130,7 +130,7 @@ def _use(links: Sequence[_Link]) -> Use:
     return Use(**totals, mean_use=round(mean, 4), peak_use=round(peak, 4))
 
 
-def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
+def read_whole_job(client: Client, job: Identity, notes: Sequence[str]) -> WholeJob:
     until = job.recorded_until + 1
     # In two halves, which Prometheus works on side by side.
     halves = (f'{RUNS}{{{job.selector}, measure{sign}".*_transmitted_.*|.*rate.*"}}' for sign in ("=~", "!~"))
@@ -154,7 +154,7 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
         if node := by_instance.get(row["instance"]):
             node.findings.add(row["finding"])
     tallies = sorted(by_instance.values(), key=lambda node: (len(node.name), node.name))
-    nodes = [node.story() for node in tallies]
+    nodes = [node.whole_job() for node in tallies]
     end = max([job.start, *(node.end for node in tallies)])
     links = [link for node in tallies for link in node.links()]
     rails = groupby(sorted(links, key=lambda link: (len(link.port), link.port)), lambda link: link.port)
@@ -166,7 +166,7 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
         )
         timeline = _timeline(client, job, end, until)
     is_recorded = time.time() - until < archive.LOOKBACK_SECONDS
-    return Story(
+    return WholeJob(
         job,
         end,
         not is_recorded or all(node.facts[ENDED] for node in tallies),
@@ -196,7 +196,7 @@ def read_story(client: Client, job: Identity, notes: Sequence[str]) -> Story:
     )
 
 
-def _causes(nodes: Sequence[NodeStory]) -> list[Cause]:
+def _causes(nodes: Sequence[JobOnNode]) -> list[Cause]:
     """One node's dead link puts all the others on TCP, so precedence decides, and not the number of nodes."""
     codes = sorted(
         {node.cause for node in nodes} - {""}, key=lambda code: (PRECEDENCE.get(code, math.inf), code)
@@ -216,7 +216,7 @@ def _causes(nodes: Sequence[NodeStory]) -> list[Cause]:
     ]
 
 
-def _odd_node(nodes: Sequence[NodeStory]) -> str:
+def _odd_node(nodes: Sequence[JobOnNode]) -> str:
     """Only where its whole range is far from the others'."""
     whole = [node for node in nodes if not node.partial]
     if len(whole) < 3:

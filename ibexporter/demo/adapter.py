@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.link.congestion import TICK_BYTES
 from ibexporter.analysis.link.traffic import IPOIB_HEADERS
-from ibexporter.demo.flows import SLICE_SECONDS, Flow, Kind, Pace, Wire, on_the_wire
+from ibexporter.demo.flows import SLICE_SECONDS, Flow, FlowKind, Pace, Wire, on_the_wire
 from ibexporter.kernel import ethtool, mad
 from ibexporter.kernel.rdma_netlink import Creators
 from ibexporter.model import counters
@@ -60,19 +60,19 @@ class Running:
             sent += int((self.queues[TX] + self.rate.queues[TX] * effort) / busy)
             received += int((self.queues[RX] + self.rate.queues[RX] * effort) / busy)
         module = flow.module if flow.owner is Outsider.KERNEL else ""
-        is_connected = flow.kind is Kind.CONNECTED
+        is_connected = flow.kind is FlowKind.CONNECTED
         sent, received = sent % SEQUENCE_RANGE, received % SEQUENCE_RANGE
         return QueuePair(number, 1, self.pid, module, self.pid, is_connected, RTS, sent, received)
 
     @cached_property
     def numbers(self) -> range:
         """Of its queue pairs that the kernel lists."""
-        is_listed = self.flow.kind in (Kind.CONNECTED, Kind.DATAGRAM)
+        is_listed = self.flow.kind in (FlowKind.CONNECTED, FlowKind.DATAGRAM)
         return range(self.first_pair, self.first_pair + self.flow.pairs) if is_listed else range(0)
 
 
 @dataclass
-class Moved:
+class WireCounts:
     bytes: list[float] = field(default_factory=lambda: [0, 0])
     packets: list[float] = field(default_factory=lambda: [0, 0])
     waits: float = 0  # ticks
@@ -87,10 +87,10 @@ class Carrier:
         self._slice_end = self.counted_until = self.now = now
         self.slice_seconds = SLICE_SECONDS  # for which each flow keeps one pace
         self.flows: list[Running] = []
-        self.total = Moved()
-        self.truth: dict[Owner, Moved] = defaultdict(Moved)
-        self.lanes: dict[int, Moved] = defaultdict(Moved)
-        self.ipoib = Moved()
+        self.total = WireCounts()
+        self.truth: dict[Owner, WireCounts] = defaultdict(WireCounts)
+        self.lanes: dict[int, WireCounts] = defaultdict(WireCounts)
+        self.ipoib = WireCounts()
         self.retries = 0.0
 
     def advance(self, until: float, link: Link) -> None:
@@ -127,7 +127,7 @@ class Carrier:
 
     def _move(self, running: Running, effort: float) -> None:
         flow, rate = running.flow, running.rate
-        own = self.ipoib if flow.kind is Kind.IPOIB else self.truth[flow.owner]
+        own = self.ipoib if flow.kind is FlowKind.IPOIB else self.truth[flow.owner]
         for d in (TX, RX):
             running.queues[d] += rate.queues[d] * effort
             for moved in (self.total, own, self.lanes[flow.lane]):

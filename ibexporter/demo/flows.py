@@ -14,7 +14,7 @@ SLICE_SECONDS = 0.25
 HANDSHAKE_BYTES = 64
 
 
-class Kind(Enum):
+class FlowKind(Enum):
     CONNECTED = "connected"
     DATAGRAM = "datagram"
     HIDDEN = "hidden"  # made through DEVX, so never listed
@@ -28,7 +28,7 @@ class Flow:
     owner: Owner
     sends: float = 0
     receives: float = 0
-    kind: Kind = Kind.CONNECTED
+    kind: FlowKind = FlowKind.CONNECTED
     pairs: int = 1
     busy: int = 0  # how many of them carry the traffic, if not all
     message: int = 1 << 20
@@ -70,13 +70,13 @@ def on_the_wire(flow: Flow, port: PortInfo) -> Wire:
         # A READ is numbered by the side that the data flows to.
         queues[direction] += data * (1 - read)
         queues[1 - direction] += data * read
-        if flow.kind in (Kind.CONNECTED, Kind.HIDDEN):
+        if flow.kind in (FlowKind.CONNECTED, FlowKind.HIDDEN):
             carry(1 - direction, messages, messages * (4 + 12 * read))
         for way in (TX, RX) if flow.handshakes else ():
             carry(way, messages, messages * HANDSHAKE_BYTES)
             carry(1 - way, messages, messages * 4)
             queues[way] += messages
-    received = 0 if flow.kind is Kind.DATAGRAM else queues[RX]
+    received = 0 if flow.kind is FlowKind.DATAGRAM else queues[RX]
     return Wire((amounts[TX], amounts[RX]), (packets[TX], packets[RX]), (queues[TX], received), retries)
 
 

@@ -16,7 +16,7 @@ from ibexporter.demo.flows import Flow
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.readings import Observation
+from ibexporter.model.readings import Readings
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Activity, Hints, JobActivity, JobReading, Process, Runtime
@@ -183,7 +183,7 @@ class Simulation:
     def read_port(self, adapter: SimulatedAdapter, slow_counters: Mapping[Counter, int]) -> PortReading:
         return adapter.port(slow_counters)
 
-    def observe(self, seconds: float) -> Observation:
+    def observe(self, seconds: float) -> Readings:
         self.now += seconds
         devices = [reading for sampled in self._sampled if (reading := self._read(sampled))]
         for job in self.jobs.values():
@@ -191,7 +191,7 @@ class Simulation:
         wanted = self._analyzer.wants.activities
         sockets = [job.socket(seconds) for job in self.jobs.values() if job.tcp_rate or job.tcp_bytes]
         network = NetworkReading(self.now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), [])
-        return Observation(
+        return Readings(
             time=self.now,
             wall_time=self.now,
             devices=devices,

@@ -9,11 +9,11 @@ from ibexporter.analysis.job.profile import can_hide
 from ibexporter.config import Config
 from ibexporter.demo import gpu_node
 from ibexporter.demo.adapter import SimulatedAdapter
-from ibexporter.demo.flows import Flow, Kind
+from ibexporter.demo.flows import Flow, FlowKind
 from ibexporter.demo.simulation import LOCAL, PEER, Simulation
 from ibexporter.demo.templates import GB, TEMPLATES, WARM_UP_SECONDS, Template, running
 from ibexporter.model.counters import Counter
-from ibexporter.model.readings import Observation, OwnProcess, SourceStatus
+from ibexporter.model.readings import OwnProcess, Readings, SourceStatus
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Hints, Runtime
@@ -50,7 +50,7 @@ class DemoSampler(Simulation):
             held_up=0.003,
         )
         self.start_flow(storage, gpu_node.STORAGE_RAIL)
-        self._ipoib = self.start_flow(Flow(Outsider.KERNEL, kind=Kind.IPOIB, message=2044, jitter=0))
+        self._ipoib = self.start_flow(Flow(Outsider.KERNEL, kind=FlowKind.IPOIB, message=2044, jitter=0))
 
     def warm_up(self) -> Iterator[Snapshot]:
         return (self.sample(self._began - ago) for ago in range(WARM_UP_SECONDS, 0, -1))
@@ -81,7 +81,7 @@ class DemoSampler(Simulation):
         self._ipoib.sends = self._ipoib.receives = sum(job.tcp_rate for job in self.jobs.values())
         return replace(snapshot, node=node_name(self._index))
 
-    def observe(self, seconds: float) -> Observation:
+    def observe(self, seconds: float) -> Readings:
         devices = (SourceStatus("device", adapter.device.name) for adapter in self.adapters)
         return replace(
             super().observe(seconds),
@@ -110,7 +110,7 @@ class DemoSampler(Simulation):
         job.tcp_rate = template.tcp_rate
         rate, kind = (
             template.rate_on(self._index, self._cluster_size),
-            Kind.HIDDEN if can_hide(runtime) else Kind.CONNECTED,
+            FlowKind.HIDDEN if can_hide(runtime) else FlowKind.CONNECTED,
         )
         self._flows[job_id] = [
             self.start_flow(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ibexporter.analysis.job import profile
-from ibexporter.model.snapshot import Finding, Grounds, PortState
+from ibexporter.model.snapshot import Finding, JobSetup, PortState
 from ibexporter.model.workload import SettingsFile
 
 USER, OPERATOR = "user", "operator"
@@ -20,7 +20,7 @@ WITHOUT_DEFAULT = ("NCCL_NET",)
 PORT_LISTS = ("NCCL_IB_HCA", "UCX_NET_DEVICES", "MOONCAKE_DEVICE", "MC_TE_FILTERS", "MC_MS_FILTERS")
 
 
-class Case(Grounds, frozen=True):
+class JobFacts(JobSetup, frozen=True):
     def file_of(self, variable: str) -> SettingsFile | None:
         """The file whose setting counts, or would if the environment had none."""
         return next((file for file in self.runtime.files if variable in (file.settings or ())), None)
@@ -117,8 +117,8 @@ class Case(Grounds, frozen=True):
         return ", ".join(f"{port.id.device}:{port.id.number}" for port in self.active)
 
 
-Test = Callable[[Case], str | None]
-Commands = Callable[[Case], Sequence[str]]
+Test = Callable[[JobFacts], str | None]
+Commands = Callable[[JobFacts], Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -129,40 +129,42 @@ class Rule:
     test: Test
     fix: str
     actor: str = USER
-    commands: Commands = lambda case: ()
+    commands: Commands = lambda facts: ()
     # For a rule that reasons from what is absent: the command that would show it to be right.
     confirm: str = ""
     # The same, for a rule that is only sometimes unsure.
-    doubt: Callable[[Case], str] = lambda case: ""
+    doubt: Callable[[JobFacts], str] = lambda facts: ""
     # When the user's own commands would not be enough.
-    needs_operator: Callable[[Case], bool] = lambda case: False
+    needs_operator: Callable[[JobFacts], bool] = lambda facts: False
 
-    def apply(self, case: Case) -> Finding | None:
-        if not (evidence := self.test(case)):
+    def apply(self, facts: JobFacts) -> Finding | None:
+        if not (evidence := self.test(facts)):
             return None
-        actor, commands = (OPERATOR, ()) if self.needs_operator(case) else (self.actor, self._commands(case))
-        confirm = self.confirm or self.doubt(case)
+        actor, commands = (
+            (OPERATOR, ()) if self.needs_operator(facts) else (self.actor, self._commands(facts))
+        )
+        confirm = self.confirm or self.doubt(facts)
         return Finding(self.code, evidence, self.fix, actor, tuple(commands), bool(confirm), confirm)
 
-    def _commands(self, case: Case) -> Sequence[str]:
+    def _commands(self, facts: JobFacts) -> Sequence[str]:
         """Where only the environment is wrong, the settings in the site's files should come back into force."""
-        runtime = case.runtime
-        kept = {name: value for name, value in runtime.environment.items() if not case.file_of(name)}
+        runtime = facts.runtime
+        kept = {name: value for name, value in runtime.environment.items() if not facts.file_of(name)}
         if kept != runtime.environment and not self.test(
-            replace(case, runtime=replace(runtime, environment=kept))
+            replace(facts, runtime=replace(runtime, environment=kept))
         ):
-            case = replace(case, runtime=replace(runtime, files=()))
-        return self.commands(case)
+            facts = replace(facts, runtime=replace(runtime, files=()))
+        return self.commands(facts)
 
 
 def rule(
     summary: str,
     fix: str,
     actor: str = USER,
-    commands: Commands = lambda case: (),
+    commands: Commands = lambda facts: (),
     confirm: str = "",
-    doubt: Callable[[Case], str] = lambda case: "",
-    needs_operator: Callable[[Case], bool] = lambda case: False,
+    doubt: Callable[[JobFacts], str] = lambda facts: "",
+    needs_operator: Callable[[JobFacts], bool] = lambda facts: False,
 ) -> Callable[[Test], Rule]:
     """Makes a rule of a test. The function's name is the cause's code, which users rely on."""
     return lambda test: Rule(
@@ -172,14 +174,14 @@ def rule(
 
 def clear(*variables: str) -> Commands:
     """The lines that give these variables their defaults, as far as that is safe."""
-    return lambda case: [line for name in variables if case.get(name) and (line := _clearing(case, name))]
+    return lambda facts: [line for name in variables if facts.get(name) and (line := _clearing(facts, name))]
 
 
-def _clearing(case: Case, name: str) -> str:
+def _clearing(facts: JobFacts, name: str) -> str:
     # InfiniBand beside Ethernet is two networks, and NCCL stops if a connection mixes them.
-    if name in PORT_LISTS and len({port.info.link_layer for port in case.active}) > 1:
+    if name in PORT_LISTS and len({port.info.link_layer for port in facts.active}) > 1:
         return ""
-    if not (file := case.file_of(name)):
+    if not (file := facts.file_of(name)):
         return f"unset {name}"
     # Unsetting the variable would leave the file's setting in force.
     return "" if file.overrides or name in WITHOUT_DEFAULT else f"export {name}={DEFAULTS.get(name, '')}"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ibexporter.analysis.job.profile import MVAPICH
-from ibexporter.analysis.link.lane_use import Wish
-from ibexporter.diagnoses.facts import OPERATOR, USER, Case
+from ibexporter.analysis.link.lane_use import LaneRequest
+from ibexporter.diagnoses.facts import OPERATOR, USER, JobFacts
 from ibexporter.model.hardware import FULL_MEMBER, PARTITION
 from ibexporter.model.snapshot import Finding, PortState, Requested
 
@@ -50,34 +50,34 @@ class Variable:
     name: str
     setting: str
     # Why this job ignores it, or "" if it does not.
-    ignored: Callable[[Case], str]
+    ignored: Callable[[JobFacts], str]
     is_index: bool = False  # into the port's table of keys
     is_hex: bool = False  # even with no 0x
     needs_exact_key: bool = False  # the membership bit included
 
 
-def _needs(what: str, pattern: str) -> Callable[[Case], str]:
-    return lambda case: "" if case.carries(pattern) else f"the ranks do not use {what}"
+def _needs(what: str, pattern: str) -> Callable[[JobFacts], str]:
+    return lambda facts: "" if facts.carries(pattern) else f"the ranks do not use {what}"
 
 
-def _dapl(case: Case) -> str:
-    if case.get("I_MPI_DAPL_PROVIDER").startswith("OpenIB-") or case.library(r"libdat\.so\.1"):
+def _dapl(facts: JobFacts) -> str:
+    if facts.get("I_MPI_DAPL_PROVIDER").startswith("OpenIB-") or facts.library(r"libdat\.so\.1"):
         return "DAPL 1.2's OpenIB providers do not read it; choose an ofa-v2 provider"
-    if case.library("libdaplofa") and not case.library("libdaplo[su]cm"):
+    if facts.library("libdaplofa") and not facts.library("libdaplo[su]cm"):
         return "DAPL's rdma_cm provider takes the partition from its IPoIB interface"
-    return _needs("DAPL", "libdat")(case)
+    return _needs("DAPL", "libdat")(facts)
 
 
-def _nccl(case: Case) -> str:
-    return "" if case.uses_nccl else "the ranks do not use NCCL"
+def _nccl(facts: JobFacts) -> str:
+    return "" if facts.uses_nccl else "the ranks do not use NCCL"
 
 
-def _mvapich(case: Case) -> str:
-    return "" if case.uses(MVAPICH) else "the ranks do not use MVAPICH2"
+def _mvapich(facts: JobFacts) -> str:
+    return "" if facts.uses(MVAPICH) else "the ranks do not use MVAPICH2"
 
 
-def _misnamed(right: str) -> Callable[[Case], str]:
-    return lambda case: f"no current release reads it; the name is {right}"
+def _misnamed(right: str) -> Callable[[JobFacts], str]:
+    return lambda facts: f"no current release reads it; the name is {right}"
 
 
 _ucx = _needs("UCX", "libucp")
@@ -119,19 +119,19 @@ def _number(text: str, is_hex: bool) -> int | None:
     return int(text) if re.fullmatch("[0-9]{1,8}", text) else None
 
 
-def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ...]]:
-    ports = [port for port in case.active if port.info.is_infiniband]
+def check_requests(facts: JobFacts) -> tuple[tuple[Requested, ...], tuple[Finding, ...]]:
+    ports = [port for port in facts.active if port.info.is_infiniband]
     requested: list[Requested] = []
     faults: list[Finding] = []
     ignored: list[tuple[Variable, str]] = []
     for variable in VARIABLES:
-        text, shown = case.numeral(variable.name), case.show(variable.name)
+        text, shown = facts.numeral(variable.name), facts.show(variable.name)
         number = _number(text, variable.is_hex)
         if text.lower() in ("", "auto", "-1") or (
             variable.setting == PKEY and number == 0 and not variable.is_index
         ):
             continue
-        if reason := variable.ignored(case):
+        if reason := variable.ignored(facts):
             ignored.append((variable, f"{shown} has no effect: {reason}."))
         elif number is None or number > LARGEST[variable.setting]:
             fix = f"Give a number from 0 to {LARGEST[variable.setting]}."
@@ -158,10 +158,10 @@ def check_requests(case: Case) -> tuple[tuple[Requested, ...], tuple[Finding, ..
     return tuple(requested), tuple(faults)
 
 
-def wish_of(requested: Sequence[Requested], case: Case) -> Wish:
+def lane_request_of(requested: Sequence[Requested], facts: JobFacts) -> LaneRequest:
     asked = {request.setting: int(request.value) for request in requested if request.setting != PKEY}
-    default_class = UCX_TRAFFIC_CLASS if case.carries("libucp") and not case.uses_nccl else 0
-    return Wish(asked.get(SERVICE_LEVEL, 0), asked.get(TRAFFIC_CLASS, default_class))
+    default_class = UCX_TRAFFIC_CLASS if facts.carries("libucp") and not facts.uses_nccl else 0
+    return LaneRequest(asked.get(SERVICE_LEVEL, 0), asked.get(TRAFFIC_CLASS, default_class))
 
 
 def _check_key(

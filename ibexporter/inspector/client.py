@@ -12,7 +12,7 @@ from ibexporter.kernel import network, pod_logs
 from ibexporter.kernel.activity import read_activities
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Activity, Known, Process
+from ibexporter.model.workload import Activity, KnownProcess, Process
 
 AnyReply = TypeVar("AnyReply")
 
@@ -26,7 +26,7 @@ class Inspector:
         self._procfs = procfs
         self._path = socket_path
 
-    def read(self, wanted: Mapping[int, Known]) -> list[Process]:
+    def read(self, wanted: Mapping[int, KnownProcess]) -> list[Process]:
         if not self._path:
             return ProcessReader(self._procfs).read_all(wanted)
         return self._ask(Request(dict(wanted)))[0].processes if wanted else []

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from ibexporter.model.hardware import Tables
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Activity, Known, Process
+from ibexporter.model.workload import Activity, KnownProcess, Process
 
 Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
 PodUid = Annotated[str, Meta(pattern="^[0-9a-f-]{32,36}$")]
@@ -15,7 +15,7 @@ LARGEST_REQUEST = 4 << 20
 
 
 class Request(Record, frozen=True):
-    processes: dict[Pid, Known] = {}
+    processes: dict[Pid, KnownProcess] = {}
     network_of: Pid | None = None
     pod: tuple[str, PodUid] | None = None  # the folder of pods' logs, and the pod to name
     activities_of: tuple[Pid, ...] = ()

@@ -12,7 +12,7 @@ from itertools import islice
 from ibexporter.kernel import allowlist, descriptors, procfs, stack_files
 from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
 from ibexporter.kernel.procfs import Status
-from ibexporter.model.workload import TICKS_PER_SECOND, Known, Process, Runtime, SettingsFile
+from ibexporter.model.workload import TICKS_PER_SECOND, KnownProcess, Process, Runtime, SettingsFile
 
 ENVIRONMENT_LIMIT = 2 << 20
 VALUE_LIMIT = 512
@@ -81,11 +81,11 @@ class ProcessReader:
         self._room_left = MOST_BYTES_KEPT
         self._is_cut_short = False  # the process being read
 
-    def read_all(self, wanted: Mapping[int, Known]) -> list[Process]:
+    def read_all(self, wanted: Mapping[int, KnownProcess]) -> list[Process]:
         """Those of the processes that still exist."""
         return [process for pid, known in wanted.items() if (process := self._read(pid, known))]
 
-    def _read(self, pid: int, known: Known) -> Process | None:
+    def _read(self, pid: int, known: KnownProcess) -> Process | None:
         path = f"{self._procfs}/{pid}"
         before = self._stat(path)
         status = procfs.read_status(self._procfs, pid)
@@ -124,7 +124,7 @@ class ProcessReader:
             network,
             opened.sockets,
             opened.devices,
-            Known(version, opened.runs),
+            KnownProcess(version, opened.runs),
             runtime,
             output,
             self._is_cut_short,

@@ -27,7 +27,7 @@ class OwnProcess(Record, frozen=True):
     resident_bytes: int = 0
 
 
-class Observation(Record, frozen=True):
+class Readings(Record, frozen=True):
     time: float  # monotonic
     wall_time: float
     devices: Sequence[DeviceReading] = ()  # those read since the last observation
@@ -44,10 +44,10 @@ class Observation(Record, frozen=True):
     process: OwnProcess = OwnProcess()
     simulated: bool = False
     excluded: frozenset[str] = frozenset()  # devices that the configuration leaves out
-    activities: Mapping[str, JobActivity] = {}  # the latest, of the jobs in `Wants.activities`
+    activities: Mapping[str, JobActivity] = {}  # the latest, of the jobs in `ReadRequests.activities`
 
 
-class Wants(Record, frozen=True):
+class ReadRequests(Record, frozen=True):
     watches: Mapping[str, Watch] = {}  # by device
     outsiders: frozenset[int] = frozenset()  # processes outside any job that use a device
     names: tuple[bytes, ...] = ()

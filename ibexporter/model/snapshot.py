@@ -105,7 +105,7 @@ class Finding(Record, frozen=True):
     confirm: str = ""  # the command that would show it
 
 
-class Grounds(Record, frozen=True):
+class JobSetup(Record, frozen=True):
     """What causes are found from."""
 
     stacks: Sequence[str]
@@ -165,7 +165,7 @@ class JobStep(Record, frozen=True):
     causes: tuple[Finding, ...] = ()
 
 
-class Life(Record, frozen=True):
+class JobLife(Record, frozen=True):
     """Since the job was first seen."""
 
     verdict: Verdict = Verdict.IDLE
@@ -178,7 +178,7 @@ class Life(Record, frozen=True):
 
 class JobView(Record, frozen=True):
     state: JobState
-    life: Life = Life()
+    life: JobLife = JobLife()
     seconds: float = 0  # since it was first seen, until it ended
     rdma: tuple[RdmaBytes, ...] = ()
     possible: tuple[RdmaBytes, ...] = ()  # shared bytes that could be its own
@@ -196,7 +196,7 @@ class JobView(Record, frozen=True):
     findings: tuple[Finding, ...] = ()  # now
     past_findings: tuple[tuple[Finding, float], ...] = ()  # as each last stood, and its seconds so far
     # Of its last fallback, if they lack files that only its user can read.
-    incomplete_grounds: Grounds | None = None
+    incomplete_setup: JobSetup | None = None
 
 
 class Snapshot(Record, frozen=True):

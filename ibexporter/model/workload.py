@@ -42,7 +42,7 @@ class FileRuns(Record, frozen=True):
     runs: tuple[tuple[int, int], ...]  # each from its first number to before its second
 
 
-class Known(Record, frozen=True):
+class KnownProcess(Record, frozen=True):
     """What an earlier reading of a process found, and the next need not read again."""
 
     version: int = 0  # of the runtime: changes whenever that may have
@@ -58,7 +58,7 @@ class Process(Record, frozen=True):
     network: int = 0  # the namespace's inode
     sockets: tuple[int, ...] = ()
     devices: tuple[str, ...] = ()
-    known: Known = Known()
+    known: KnownProcess = KnownProcess()
     runtime: Runtime | None = None  # left out if its version has not changed
     output: str = ""  # of a batch script: the file that its standard output goes to
     is_cut_short: bool = False  # by a limit

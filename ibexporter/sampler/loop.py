@@ -45,7 +45,7 @@ class SamplingLoop:
         self._publish = publish
         self._needed_at = needed_at
         self._new_configs: deque[Config] = deque(maxlen=1)
-        self._glancers = Workers()  # a glance can hang, like any read
+        self._pollers = Workers()  # a glance can hang, like any read
         self._alarm = threading.Event()
         self._rest: object = None  # stands for the time between two samples, while it lasts
         self._is_stopping = False
@@ -65,7 +65,7 @@ class SamplingLoop:
         self._is_stopping = True
         self._alarm.set()
         self._thread.join(timeout=2)
-        self._glancers.close()
+        self._pollers.close()
 
     def _run(self) -> None:
         due = time.monotonic()
@@ -95,8 +95,8 @@ class SamplingLoop:
         if steps > 1:
             times = [start + (end - start) * step / steps for step in range(1, steps)]
             glances = partial(self._glance, rest, times, each_second)
-            self._glancers.start(Source("glances"), glances, start)
-            self._glancers.run_unwatched()
+            self._pollers.start(Source("glances"), glances, start)
+            self._pollers.run_unwatched()
         self._alarm.wait(end - time.monotonic())
         self._rest = None
 

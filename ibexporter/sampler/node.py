@@ -10,7 +10,7 @@ from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
-from ibexporter.model.readings import Observation
+from ibexporter.model.readings import Readings
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.jobs.finder import JobFinder
@@ -25,7 +25,7 @@ from ibexporter.sampler.own_process import OwnProcessReader
 from ibexporter.sampler.ports.devices import DeviceSet
 from ibexporter.sampler.ports.port import Options
 from ibexporter.sampler.workers import Workers
-from ibexporter.schedulers.base import Found
+from ibexporter.schedulers.base import FoundJobs
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Setup:
 
 
 class NodeSampler:
-    def __init__(self, setup: Setup, find_jobs: Callable[[float], Found] | None = None) -> None:
+    def __init__(self, setup: Setup, find_jobs: Callable[[float], FoundJobs] | None = None) -> None:
         self._setup, config = setup, setup.config
         self._sampling = config.sampling
         self._umad = UmadHelper(setup.sysfs.path, setup.umad_socket)
@@ -132,7 +132,7 @@ class NodeSampler:
         jobs.start_inspections(workers, now)
         workers.wait(patience)
         job_readings = jobs.readings(now)
-        found = jobs.found or Found()
+        found = jobs.found or FoundJobs()
         networks = {network: fresh.get(network) for network in sockets.follow(job_readings, now)}
 
         sources = [
@@ -143,7 +143,7 @@ class NodeSampler:
             *self._pods.statuses(any(job.pods for job in job_readings)),
         ]
         snapshot = self._analyzer.update(
-            Observation(
+            Readings(
                 time=now,
                 wall_time=time.time(),
                 devices=readings,
@@ -187,5 +187,5 @@ class NodeSampler:
             self._tree, self._setup.procfs.path, self._inspector, self._pods, config.jobs.cgroup_patterns
         )
 
-    def _find(self, now: float) -> Found:
-        return self._finder.find(now) if self._finder else Found()
+    def _find(self, now: float) -> FoundJobs:
+        return self._finder.find(now) if self._finder else FoundJobs()

@@ -55,7 +55,7 @@ class Job(Record, frozen=True):
     pods: Pods | None = None
 
 
-class Found(Record, frozen=True):
+class FoundJobs(Record, frozen=True):
     jobs: tuple[Job, ...] = ()
     # For each scheduler with no job recognised: the processes that it is running all the same.
     unrecognised: dict[str, int] = {}

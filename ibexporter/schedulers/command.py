@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ibexporter.kernel.procfs import ProcessTable
 from ibexporter.model.workload import Hints
-from ibexporter.schedulers.base import Found, Job, Scheduler
+from ibexporter.schedulers.base import FoundJobs, Job, Scheduler
 from ibexporter.schedulers.slurm import SLURM
 
 HOST_OPTIONS = ("-H", "-host", "--host", "-hosts", "--hosts")
@@ -31,10 +31,10 @@ class CommandFinder:
         self._scheduler = Scheduler("command", re.compile(""), hints=hints)
         self.is_running = False
 
-    def find(self, now: float) -> Found:
+    def find(self, now: float) -> FoundJobs:
         self._table.refresh()
         if not self.is_running:
-            return Found()
-        return Found(
+            return FoundJobs()
+        return FoundJobs(
             (Job(self._scheduler, self._name, 0, pids=tuple(self._table.descendants([self._root]))),)
         )

@@ -25,7 +25,7 @@ from ibexporter.sampler.loop import Sampler, SamplingLoop
 from ibexporter.serve.http import UNHEALTHY_SECONDS, HttpServer
 from ibexporter.serve.local import LocalServer
 from ibexporter.serve.security import Security
-from ibexporter.views.node.recent_rates import Trace
+from ibexporter.views.node.recent_rates import RecentRates
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Daemon:
         self._has_refused_config = False
         self._security = security
         self._tcp, self._unix = tcp, unix
-        self._trace = Trace()
+        self._trace = RecentRates()
         self._devices: list[str] | None = None
 
     def recall(self, snapshots: Iterable[Snapshot]) -> None:

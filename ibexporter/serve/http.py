@@ -18,7 +18,7 @@ from ibexporter.metrics.store import Store, Variant
 from ibexporter.serve.logins import Login
 from ibexporter.serve.security import Security
 from ibexporter.views.node import overview
-from ibexporter.views.node.recent_rates import Trace
+from ibexporter.views.node.recent_rates import RecentRates
 
 MOST_CONNECTIONS = 256
 # Longer than the slowest usual scrape interval, so that Prometheus keeps its connection.
@@ -57,7 +57,11 @@ def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, st
 
 class HttpServer:
     def __init__(
-        self, store: Store, freshen: Callable[[], Awaitable[None]], trace: Trace, security: Security | None
+        self,
+        store: Store,
+        freshen: Callable[[], Awaitable[None]],
+        trace: RecentRates,
+        security: Security | None,
     ) -> None:
         self._store = store
         self._freshen = freshen

@@ -5,7 +5,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from ibexporter.demo.simulation import UCX
 from ibexporter.model.workload import Runtime
 from ibexporter.views.node import job_report
@@ -114,14 +114,15 @@ def test_5000_pairs_beside_storage_that_writes_in_bursts(busy):
 
 
 @pytest.mark.parametrize(
-    ("other", "kind"), [(KERNEL, Kind.CONNECTED), (SERVICE, Kind.CONNECTED), (SERVICE, Kind.DATAGRAM)]
+    ("other", "kind"),
+    [(KERNEL, FlowKind.CONNECTED), (SERVICE, FlowKind.CONNECTED), (SERVICE, FlowKind.DATAGRAM)],
 )
 @pytest.mark.parametrize("stack", ["verbs", "ucx"])
 def test_storage_ipoib_and_services_are_not_the_jobs(other, kind, stack):
     node = Node()
     node.ucx("A", 10 * GB) if stack == "ucx" else node.flow("A", 10 * GB)
-    node.flow(other, 3 * GB * (kind is Kind.CONNECTED), kind=kind)
-    node.flow(KERNEL, GB, kind=Kind.IPOIB, message=2044)
+    node.flow(other, 3 * GB * (kind is FlowKind.CONNECTED), kind=kind)
+    node.flow(KERNEL, GB, kind=FlowKind.IPOIB, message=2044)
     assert_own(node.play(), "A", other, within=0.04)
     assert node.unattributed("ipoib") == pytest.approx(sum(node.adapters[0].carrier.ipoib.bytes))
     assert node.labels("A") == {"exclusive"}
@@ -131,7 +132,7 @@ def test_a_service_that_hides_as_the_job_does_leaves_the_bytes_shared():
     node = Node()
     node.service = Runtime(mapped=UCX)
     node.ucx("A", 2 * GB)
-    node.flow(SERVICE, 5 * GB, kind=Kind.HIDDEN)
+    node.flow(SERVICE, 5 * GB, kind=FlowKind.HIDDEN)
     assert node.play().given("A") == 0
     assert_in_range(node, "A")
 
@@ -141,7 +142,7 @@ def test_an_open_device_is_not_use():
     for rail, job in enumerate("AB"):
         node.job(job, "nccl")
         node.flow(job, 30 * GB, pairs=400, rail=rail)
-    node.flow(SERVICE, 5 * GB, kind=Kind.HIDDEN, rail=2)
+    node.flow(SERVICE, 5 * GB, kind=FlowKind.HIDDEN, rail=2)
     assert_own(node.play(), "A", "B", SERVICE, within=1e-6)
     assert (node.queries, len(node.view("A").state.ports)) == (0, 3)
 
@@ -201,7 +202,7 @@ def test_ucx_without_devx_is_recognised(settings, is_listed, capsys):
     node = Node()
     for job, rate in (("A", 6 * GB), ("B", 2 * GB)):
         node.job(job, "ucx", **settings)
-        node.flow(job, kind=Kind.DATAGRAM, pairs=16)
+        node.flow(job, kind=FlowKind.DATAGRAM, pairs=16)
         node.flow(job, rate, pairs=400, read_in=1, read_out=1, handshakes=True)
     assert node.play().share("B") == pytest.approx(int(is_listed), abs=0.05)
     assert ("UCX runs without DEVX" in printed(node, "A", capsys)) == is_listed
@@ -211,7 +212,7 @@ def test_a_virtual_function_for_each_job_is_recognised(capsys):
     node = Node(rails=2, is_virtual_function=True)
     for rail, job in enumerate("AB"):
         node.job(job, "ucx")
-        node.flow(job, 5 * GB, kind=Kind.HIDDEN, rail=rail)
+        node.flow(job, 5 * GB, kind=FlowKind.HIDDEN, rail=rail)
     assert_own(node.play(), "A", "B", within=1e-6)
     assert "hca1: a virtual function" in printed(node, "B", capsys)
 
@@ -220,9 +221,9 @@ def test_a_virtual_function_for_each_job_is_recognised(capsys):
 def test_a_job_that_hides_unannounced_gives_its_neighbour_nothing(has_datagrams):
     node = Node()
     node.flow("A", 2 * GB)
-    node.flow("B", 20 * GB, kind=Kind.HIDDEN)
+    node.flow("B", 20 * GB, kind=FlowKind.HIDDEN)
     if has_datagrams:
-        node.flow("B", kind=Kind.DATAGRAM)
+        node.flow("B", kind=FlowKind.DATAGRAM)
     assert_in_range(node.play(), "A", "B")
     assert node.share("B") > 0.95 or not has_datagrams
 
@@ -230,7 +231,7 @@ def test_a_job_that_hides_unannounced_gives_its_neighbour_nothing(has_datagrams)
 def test_datagrams_that_are_received_are_not_given_to_a_hidden_neighbour():
     node = Node()
     node.ucx("A", GB)
-    node.flow("B", 100 * MB, 5 * GB, kind=Kind.DATAGRAM, message=4096)
+    node.flow("B", 100 * MB, 5 * GB, kind=FlowKind.DATAGRAM, message=4096)
     assert_in_range(node.play(), "A", "B")
 
 

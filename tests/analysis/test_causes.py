@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from ibexporter.analysis.job import profile
 from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.diagnoses.requests import FAULTS, check_requests
 from ibexporter.kernel import allowlist
 from ibexporter.kernel.processes import ProcessReader
 from ibexporter.model.hardware import GpuDirect
-from ibexporter.model.workload import Known, Runtime
+from ibexporter.model.workload import KnownProcess, Runtime
 from tests.support.node import Node
 from tests.support.testbed import start_rank
 from tests.support.tree import Tree, write
@@ -143,8 +143,8 @@ def observe(tree, processes, adapter, maps, settings, situation="", **plan):
         write(path, {"root/dev/infiniband/uverbs0": ""})
         (path / "root/dev/infiniband/uverbs0").chmod(0o600 if "root only" in situation else 0o666)
     write(port.device_path, {"node_type": "4: RNIC" if situation == "iwarp" else "1: CA"})
-    (process,) = ProcessReader(str(tree.proc)).read_all({rank.pid: Known()})
-    return Case(
+    (process,) = ProcessReader(str(tree.proc)).read_all({rank.pid: KnownProcess()})
+    return JobFacts(
         profile.stacks_of(process.runtime), process.runtime, Node(tree).sample().ports, holds_device=False
     )
 
@@ -297,6 +297,6 @@ values = st.text(max_size=20) | st.text("^=,:;x0189af[]*\\", max_size=8)
 
 @given(settings=st.dictionaries(st.sampled_from(allowlist.TRANSPORT_VARIABLES), values, min_size=10))
 def test_any_settings_get_a_known_answer(ports, settings):
-    case = Case(ANY_STACK, Runtime(settings, ANY_LIBRARY), ports, holds_device=False)
+    case = JobFacts(ANY_STACK, Runtime(settings, ANY_LIBRARY), ports, holds_device=False)
     assert {finding.code for finding in causes.explain(case)} <= set(causes.PRECEDENCE)
     assert {fault.code for fault in check_requests(case)[1]} <= set(FAULTS)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ibexporter.demo.adapter import RETRIES
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from ibexporter.demo.simulation import PYTORCH, VERBS
 from ibexporter.model.counters import HARDWARE, PACKETS, TRANSMIT_WAIT, Counter
 from ibexporter.model.hardware import DOWN, Gid, GpuDirect, Pcie
@@ -283,7 +283,7 @@ def test_beside_lustres_pings_something_must_fit(index, is_found):
     node = on_roce(Node())
     node.flow(KERNEL, 2000, pairs=400, message=400)
     node.job("A", "ucx", UCX_IB_GID_INDEX=index)
-    node.flow("A", kind=Kind.HIDDEN)
+    node.flow("A", kind=FlowKind.HIDDEN)
     assert ("never_connected" in ever(node, 400)) == is_found
 
 

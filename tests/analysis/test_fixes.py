@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job import profile
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.diagnoses.findings import settings
 from ibexporter.model.hardware import Gid, GpuDirect
 from ibexporter.model.workload import Runtime, SettingsFile
@@ -46,7 +46,7 @@ def case_of(tree, node):
             "/etc/site.conf", prefix="", settings={name: (value, 1) for name, value in parse(in_file).items()}
         )
         runtime = Runtime(parse(exported), mapped, device_files={"uverbs0": True}, files=(file,))
-        return Case(profile.stacks_of(runtime), runtime, node.sample().ports, holds_device=False)
+        return JobFacts(profile.stacks_of(runtime), runtime, node.sample().ports, holds_device=False)
 
     return make
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from ibexporter.metrics.exposition import OPENMETRICS, Encoder
 from ibexporter.views.node import answers, job_report
 from tests.support.scrape import Metrics
@@ -119,7 +119,7 @@ def test_ipoib_on_a_jobs_lane_is_not_the_jobs():
     node = Node(lanes=4)
     ucx(node, "A", GB)
     ucx(node, "B", 5 * GB, 2)
-    node.flow(KERNEL, GB, kind=Kind.IPOIB, message=2044)
+    node.flow(KERNEL, GB, kind=FlowKind.IPOIB, message=2044)
     assert_own(node.play(), "A", "B")
 
 
@@ -189,7 +189,7 @@ def test_a_job_gets_every_lane_of_a_port_that_is_its_own():
 def test_ipoib_on_another_lane_is_not_a_lone_jobs():
     node = Node(lanes=4)
     ucx(node, "A", 20 * GB, 1)
-    node.flow(KERNEL, GB, kind=Kind.IPOIB, message=2044)
+    node.flow(KERNEL, GB, kind=FlowKind.IPOIB, message=2044)
     assert [row.lane for row in node.play().view("A").lanes] == ["1"]
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibexporter.analysis.link.deltas import SlowCounters
+from ibexporter.analysis.link.deltas import CounterTracker
 from ibexporter.analysis.link.health import NOTICES
 from ibexporter.analysis.link.history import PortHistory
 from ibexporter.kernel import drivers
@@ -20,7 +20,7 @@ PEAK = "ib_port_transmitted_peak_bytes_per_second"
 
 
 def after(*readings):
-    slow = SlowCounters()
+    slow = CounterTracker()
     for reading in readings:
         slow.update(reading)
     return slow.values

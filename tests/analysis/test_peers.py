@@ -10,7 +10,7 @@ from ibexporter import config
 from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.readings import Observation
+from ibexporter.model.readings import Readings
 from ibexporter.model.workload import Hints, JobReading, Pods, Process, Runtime
 from ibexporter.sampler.jobs.names import NameSampler
 from ibexporter.sampler.workers import Workers
@@ -55,7 +55,7 @@ class Talk:
                 PortId("hca0", "1"), PortInfo("InfiniBand", netdevs=("ib0",)), Link(4, 5, 50 * GB), (0, 0)
             )
             reading = NetworkReading(self.now, ADDRESSES, found, frozenset([self.port]), [])
-            observation = Observation(
+            observation = Readings(
                 self.now, self.now, [DeviceReading(self.now, Device("hca0"), (port,))], frozenset(["hca0"]), [self.job],
                 networks={1: reading} if is_read else {}, own_network=1, names=self.names,
             )  # fmt: skip

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ibexporter.analysis.rdma.bounds import any_way, bounds
 from ibexporter.analysis.rdma.settlement import Settlement
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from tests.support.random_nodes import crowded_node, random_node
 from tests.support.simulation import GB, KERNEL, MIB, SERVICE, Node
 
@@ -98,7 +98,7 @@ events = st.one_of(
         st.just("flow"),
         jobs | st.sampled_from([KERNEL, SERVICE]),
         st.sampled_from([0, 1e4, 1e8, 40 * GB]),
-        st.sampled_from(Kind),
+        st.sampled_from(FlowKind),
         st.sampled_from([1, 30, 700]),
         st.sampled_from([64, MIB]),
     ),

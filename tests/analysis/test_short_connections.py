@@ -14,7 +14,7 @@ import pytest
 from ibexporter import config
 from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
-from ibexporter.analysis.tcp.peers import Site, Surroundings
+from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.analysis.tcp.short_connections import ShortConnections
 from ibexporter.kernel.network import Network, open_sockets
 from ibexporter.model.hostlist import HostList
@@ -54,7 +54,7 @@ class Namespace:
         self.now += 5
         ports = frozenset(listener.local_port for listener in self.listeners)
         reading = NetworkReading(self.now, {}, list(dumped), ports, list(closed), listeners=self.listeners)
-        around = Surroundings(self.now, Site(config.Peers()), NAMES, {}, {}, ports, {})
+        around = PeerContext(self.now, Site(config.Peers()), NAMES, {}, {}, ports, {})
         unowned = self.ledger.update(reading, self.lookup, around)
         self.short.update(
             reading, unowned, self.ledger.connections, set(self.jobs.values()), self.lookup, around
@@ -160,7 +160,7 @@ def exchange_and_count():
     def read():
         space.now += 5
         reading = network.read(space.now, refresh_addresses=False)
-        around = Surroundings(space.now, Site(config.Peers()), NAMES, reading.addresses, {}, (), {})
+        around = PeerContext(space.now, Site(config.Peers()), NAMES, reading.addresses, {}, (), {})
         unowned = space.ledger.update(reading, space.lookup, around)
         space.short.update(reading, unowned, space.ledger.connections, {job}, space.lookup, around)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ibexporter import config
 from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
-from ibexporter.analysis.tcp.peers import Site, Surroundings
+from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.model.networking import NetworkReading, Socket
 from tests.support import testbed as net
 from tests.support.daemon import COMMAND
@@ -98,7 +98,7 @@ steps = st.lists(st.tuples(st.integers(0, 10**12), st.booleans()), max_size=20)
 @given(st.lists(st.tuples(steps, st.booleans(), st.integers(0, 20)), max_size=5))
 def test_missed_dumps_late_owners_and_any_kind_of_close_count_each_byte_once(connections):
     peer = ipaddress.ip_address("192.0.2.2").packed
-    around = Surroundings(0, Site(config.Peers(subnets=("192.0.2.0/24",))), {}, {}, {}, (), {})
+    around = PeerContext(0, Site(config.Peers(subnets=("192.0.2.0/24",))), {}, {}, {}, (), {})
     ledger, account, truth = TcpLedger(), TcpAccount(predates=False), 0
 
     def socket(cookie, sent):

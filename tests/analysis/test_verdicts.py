@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from tests.support.simulation import GB, KERNEL, MB, Node
 
 
@@ -250,11 +250,11 @@ def test_sequence_numbers_that_never_move_convict_nobody(numbers_packets, storag
     assert changes(node.run(40)) == [verdict]
 
 
-@pytest.mark.parametrize(("kind", "verdict"), [(Kind.CONNECTED, "rdma"), (Kind.HIDDEN, "unknown")])
+@pytest.mark.parametrize(("kind", "verdict"), [(FlowKind.CONNECTED, "rdma"), (FlowKind.HIDDEN, "unknown")])
 def test_22_on_a_port_that_counts_no_bytes_queue_pairs_decide(kind, verdict):
     node = Node()
     with node.unreadable():
-        node.job("A", "ucx" if kind is Kind.HIDDEN else "verbs")
+        node.job("A", "ucx" if kind is FlowKind.HIDDEN else "verbs")
         node.flow("A", GB, kind=kind)
         assert node.run(20).verdict("A") == verdict
 

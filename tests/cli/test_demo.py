@@ -32,8 +32,10 @@ def test_one_script_gives_a_cluster_on_which_every_command_and_the_alerts_work(p
 
     assert (run("job", 101)["causes"][0]["code"], run("job", 110)["node"]) == ("nccl_ib_disabled", "gpu04")
     assert run("top")["simulated"]
-    story = wait_for(lambda: len((found := run("report", 100)).get("nodes", ())) == 6 and found, 120, every=2)
-    assert (story["verdict"], story["odd_node"], story["simulated"]) == ("rdma", "gpu06", True)
+    whole_job = wait_for(
+        lambda: len((found := run("report", 100)).get("nodes", ())) == 6 and found, 120, every=2
+    )
+    assert (whole_job["verdict"], whole_job["odd_node"], whole_job["simulated"]) == ("rdma", "gpu06", True)
     wait_for(lambda: "finetune" in daemon.run("jobs", "--sort=tcp", "--csv", env=environment).stdout, every=2)
 
     def firing():

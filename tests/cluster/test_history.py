@@ -94,7 +94,7 @@ def url(fleet):
     return fleet.prometheus.address
 
 
-def story(ask, *arguments):
+def whole_job(ask, *arguments):
     result = ask("report", "--json", *arguments)
     assert not result.stderr
     return json.loads(result.stdout) | {"status": result.returncode}
@@ -105,7 +105,7 @@ def listed(ask, *arguments):
 
 
 def test_a_fallback_in_the_first_step_speaks_for_the_job(ask, fleet):
-    told = story(ask, 100, "--cluster", "a")
+    told = whole_job(ask, 100, "--cluster", "a")
     assert (told["status"], told["verdict"], told["ended"]) == (1, "tcp_fallback", True)
     assert [(cause["code"], cause["nodes"]) for cause in told["causes"]] == [
         ("openmpi_forced_tcp", ["n1", "n2", "n3", "n4"])
@@ -125,7 +125,7 @@ def test_clusters_are_kept_apart(ask):
         2,
         "ibexporter: job 100 is on several clusters; name one with --cluster: a, b\n",
     )
-    told = story(ask, 100, "--cluster", "b")
+    told = whole_job(ask, 100, "--cluster", "b")
     assert (told["status"], told["verdict"], [node["node"] for node in told["nodes"]]) == (0, "rdma", ["m1"])
 
 
@@ -133,18 +133,18 @@ def test_clusters_are_kept_apart(ask):
     ("name", "job_id", "seconds"), [("110_1", "111", 8), ("110_2", "110", 22), ("111", "111", 8)]
 )
 def test_an_array_task_that_lived_between_two_scrapes(ask, name, job_id, seconds):
-    told = story(ask, name)
+    told = whole_job(ask, name)
     assert (told["job_id"], told["verdict"]) == (job_id, "tcp_fallback")
     assert told["nodes"][0]["seconds_by_verdict"]["tcp_fallback"] == pytest.approx(seconds, abs=1.5)
 
 
 def test_an_arrays_own_id_points_to_its_tasks(ask):
-    assert "jobs --array 110" in story(ask, 110)["notes"][0]
+    assert "jobs --array 110" in whole_job(ask, 110)["notes"][0]
     assert [job["array_id"] for job in listed(ask, "--array", 110, "--sort", "tcp")] == ["110_2", "110_1"]
 
 
 def test_one_dead_link_is_the_whole_jobs_cause(ask):
-    told = story(ask, 102)
+    told = whole_job(ask, 102)
     assert (told["causes"][0]["code"], told["causes"][0]["nodes"]) == ("no_active_port", ["n3"])
     assert told["causes"][1]["inferred"]
     assert {fault["node"] for fault in told["faults"]} == {"n3"}
@@ -153,7 +153,7 @@ def test_one_dead_link_is_the_whole_jobs_cause(ask):
 
 
 def test_a_running_job_with_an_odd_node_neighbours_and_a_restart(ask, fleet):
-    told = story(ask, 101)
+    told = whole_job(ask, 101)
     assert (told["status"], told["ended"], told["odd_node"], told["simulated"]) == (0, False, "n4", True)
     assert [node["node"] for node in told["nodes"] if node["partial"]] == ["n2"]
     for node in told["nodes"]:
@@ -163,7 +163,7 @@ def test_a_running_job_with_an_odd_node_neighbours_and_a_restart(ask, fleet):
     assert told["nodes"][1]["rdma"]["peak_use"] == pytest.approx(0.2, abs=0.02)
     assert {neighbour["job_id"] for neighbour in told["neighbours"]} == {"103", ""}
     assert [(found["code"], found["nodes"]) for found in told["findings"]] == [("retransmitting", ["n3"])]
-    assert not story(ask, ODD_ID)["neighbours"]
+    assert not whole_job(ask, ODD_ID)["neighbours"]
 
 
 def test_the_terminal_leads_with_one_sentence_and_shows_text_as_text(ask):
@@ -184,7 +184,7 @@ def test_the_terminal_leads_with_one_sentence_and_shows_text_as_text(ask):
 
 
 def test_an_id_is_never_part_of_a_query(ask):
-    assert story(ask, ODD_ID)["job_id"] == ODD_ID
+    assert whole_job(ask, ODD_ID)["job_id"] == ODD_ID
     assert ODD_ID in [job["job_id"] for job in listed(ask, "--limit", 5)]
     for pattern in ("10.", ".*", '"}'):
         assert ask("report", pattern).returncode == 4

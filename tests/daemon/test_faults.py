@@ -16,7 +16,7 @@ from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.networks import Networks
 from ibexporter.inspector.client import HelperUnreachable, Inspector
 from ibexporter.kernel.processes import ProcessReader
-from ibexporter.model.workload import Known
+from ibexporter.model.workload import KnownProcess
 from ibexporter.sampler.jobs import inspection
 from tests.support import daemon
 from tests.support.daemon import Daemon
@@ -138,7 +138,7 @@ def test_a_pid_that_is_reused_during_a_read_is_dropped(tree):
     hang(tree.proc / "10/maps")
     results = []
     reading = threading.Thread(
-        target=lambda: results.append(ProcessReader(str(tree.proc)).read_all({10: Known()}))
+        target=lambda: results.append(ProcessReader(str(tree.proc)).read_all({10: KnownProcess()}))
     )
     reading.start()
     with open(tree.proc / "10/maps", "w"):
@@ -207,7 +207,7 @@ def test_the_inspector_outlives_running_out_of_descriptors_or_threads(tree, proc
 
     def read():
         with contextlib.suppress(HelperUnreachable):
-            return Inspector("", str(path)).read({10: Known()})
+            return Inspector("", str(path)).read({10: KnownProcess()})
 
     assert [process.pid for process in wait_for(read)] == [10]
 

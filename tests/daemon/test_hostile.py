@@ -20,7 +20,7 @@ from ibexporter.metrics.exposition import TEXT, Encoder
 from ibexporter.model.workload import Process
 from ibexporter.sampler.jobs import inspection
 from ibexporter.sampler.node import NodeSampler, Setup
-from ibexporter.schedulers.base import Found, Job
+from ibexporter.schedulers.base import FoundJobs, Job
 from ibexporter.schedulers.slurm import SLURM
 from tests.support import daemon
 from tests.support import testbed as net
@@ -145,7 +145,7 @@ def test_15_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monkey
     port, now, at_once = tree.device(), 1000, 30
 
     def find(now):
-        return Found(
+        return FoundJobs(
             tuple(Job(SLURM, str(n), n, pids=(n,)) for n in range(now * at_once, (now + 1) * at_once))
         )
 

@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from ibexporter.demo.simulation import PYTORCH, UCX, VERBS
 from ibexporter.model.workload import Hints, Pods, Runtime
 from tests.support.simulation import GB, KERNEL
@@ -39,7 +39,7 @@ class Job:
         opened = [node.adapter(name) for name in opens]
         self.ranks = node.start_job(self.id, Runtime(settings, mapped), hints, ranks=8, adapters=opened)
         self.ranks.tcp_rate = HEARTBEAT_RATE
-        kind = {UCX: Kind.HIDDEN, NCCL_ON_EFA: Kind.DATAGRAM}.get(mapped, Kind.CONNECTED)
+        kind = {UCX: FlowKind.HIDDEN, NCCL_ON_EFA: FlowKind.DATAGRAM}.get(mapped, FlowKind.CONNECTED)
         # Ranks with nothing to send have a protection domain, and no queue pair.
         pairs = 4 if rate else 0
         self._rate = rate

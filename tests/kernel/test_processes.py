@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ibexporter.kernel import allowlist, descriptors, processes
 from ibexporter.kernel.processes import ProcessReader
-from ibexporter.model.workload import Known
+from ibexporter.model.workload import KnownProcess
 from tests.support.testbed import start_rank
 from tests.support.tree import write
 
@@ -46,7 +46,7 @@ def test_a_real_process(processes, tmp_path):
         ("prlimit", "--memlock=65536"),
         threads=["pt_nccl_watchdg", "hunter2"],
     )
-    (process,) = ProcessReader("/proc").read_all({rank.pid: Known()})
+    (process,) = ProcessReader("/proc").read_all({rank.pid: KnownProcess()})
     assert b"hunter2" not in msgspec.json.encode(process)
     assert process.runtime.environment == {"UCX_TLS": "tcp", "APPTAINER_CONTAINER": ""}
     assert process.runtime.mapped == (str(tmp_path / maps[0]), "sm_segment")
@@ -62,7 +62,7 @@ def test_a_process_that_has_ended_is_left_out(processes, tmp_path):
     rank = start_rank(processes, tmp_path)
     rank.process.kill()
     rank.process.wait()
-    assert ProcessReader("/proc").read_all({rank.pid: Known()}) == []
+    assert ProcessReader("/proc").read_all({rank.pid: KnownProcess()}) == []
 
 
 def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
@@ -70,7 +70,7 @@ def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
     write(tree.root / "secret", {"infiniband/uverbs0": ""})
     (tree.proc / "7/root").mkdir()
     (tree.proc / "7/root/dev").symlink_to(tree.root / "secret")
-    assert ProcessReader(str(tree.proc)).read_all({7: Known()})[0].runtime.device_files is None
+    assert ProcessReader(str(tree.proc)).read_all({7: KnownProcess()})[0].runtime.device_files is None
 
 
 def test_an_oversized_host_list_is_dropped_whole_not_cut():
@@ -88,7 +88,7 @@ def test_ranks_of_ordinary_size_are_read_whole(tree, ranks, lines, descriptors):
         (tree.proc / f"1000/fd/{number}").symlink_to(f"socket:[{number}]")
     for pid in range(1001, 1000 + ranks):
         (tree.proc / str(pid)).symlink_to("1000")
-    read = ProcessReader(str(tree.proc)).read_all(dict.fromkeys(range(1000, 1000 + ranks), Known()))
+    read = ProcessReader(str(tree.proc)).read_all(dict.fromkeys(range(1000, 1000 + ranks), KnownProcess()))
     assert len(read) == ranks
     assert {(p.runtime.mapped, len(p.sockets), p.is_cut_short) for p in read} == {
         (("/lib/libmpi.so.40",), descriptors, False)
@@ -136,5 +136,5 @@ def test_a_container_may_be_exempt_from_its_limit_on_locked_memory(tree, capabil
     (path / "root").mkdir()
     status = f"{(path / 'status').read_text()}CapEff:\t00000000{capabilities}"
     write(path, {"status": status, "uid_map": uid_map, "limits": "Max locked memory  65536  65536  bytes"})
-    (process,) = ProcessReader(str(tree.proc)).read_all({10: Known()})
+    (process,) = ProcessReader(str(tree.proc)).read_all({10: KnownProcess()})
     assert process.runtime.memlock == memlock

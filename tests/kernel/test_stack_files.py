@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from ibexporter.analysis.job import profile
 from ibexporter.cli.job import with_own_files
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import Case
+from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.kernel import allowlist, stack_files
 from ibexporter.kernel.processes import ProcessReader
-from ibexporter.model.snapshot import JobState, JobView, Life
+from ibexporter.model.snapshot import JobLife, JobState, JobView
 from ibexporter.model.verdicts import Verdict
-from ibexporter.model.workload import Known, Runtime, SettingsFile
+from ibexporter.model.workload import KnownProcess, Runtime, SettingsFile
 from ibexporter.views.node.answers import JobReport
 from tests.support.tree import write
 
@@ -34,7 +34,7 @@ def read(tree, mapped, files, **environment):
     (path / "root/dev/infiniband/uverbs0").chmod(0o666)
     (path / "cwd").symlink_to("/scratch")
     files(path / "root") if callable(files) else write(path / "root", files)
-    return ProcessReader(str(tree.proc)).read_all({7: Known()})[0].runtime
+    return ProcessReader(str(tree.proc)).read_all({7: KnownProcess()})[0].runtime
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_setting_in_a_file_is_named_with_its_line(
 ):
     tree.device()
     runtime = read(tree, mapped, files, **environment)
-    main = causes.explain(Case(profile.stacks_of(runtime), runtime, node.sample().ports, False))[0]
+    main = causes.explain(JobFacts(profile.stacks_of(runtime), runtime, node.sample().ports, False))[0]
     assert (main.code, list(main.commands)) == (cause, commands)
     assert place in main.evidence
 
@@ -145,9 +145,9 @@ def test_job_reads_as_the_user_what_the_daemon_could_not(tree, node, tmp_path):
     tree.device()
     write(tmp_path, {"ucx.conf": "UCX_TLS=tcp,self"})
     runtime = Runtime(mapped=UCX, files=(SettingsFile(f"{tmp_path}/ucx.conf", "UCX_"),))
-    case = Case(["Open MPI"], runtime, node.sample().ports, False)
-    life = Life(Verdict.TCP_FALLBACK, causes.explain(case))
-    job = JobView(JobState("1", "slurm", 0, os.getuid()), life, incomplete_grounds=case)
+    case = JobFacts(["Open MPI"], runtime, node.sample().ports, False)
+    life = JobLife(Verdict.TCP_FALLBACK, causes.explain(case))
+    job = JobView(JobState("1", "slurm", 0, os.getuid()), life, incomplete_setup=case)
     sent = msgspec.json.decode(msgspec.json.encode(JobReport("n1", False, job, ())), type=JobReport)
     assert (life.causes[0].inferred, with_own_files(sent).job.life.causes[0].code) == (True, "ucx_forced_tcp")
 

@@ -89,12 +89,14 @@ def test_three_jobs_are_told_of_after_their_daemons_have_stopped(lab, jobs, figu
         return result.stdout
 
     for job_id, text in {stepped: stepped_output, **tasks, broken: broken_output}.items():
-        story = json.loads(report(job_id, "--json"))
+        whole_job = json.loads(report(job_id, "--json"))
         cause = ("no_active_port", ["n2"]) if job_id == broken else ("openmpi_forced_tcp", ["n1", "n2"])
-        assert (story["causes"][0]["code"], story["causes"][0]["nodes"]) == cause
-        assert [node["verdict"] for node in story["nodes"]] == ["tcp_fallback"] * 2
-        assert [node["partial"] for node in story["nodes"]] == [False, job_id == stepped]
-        sent = [(node["tcp_transmitted_bytes"], node["rdma"]["transmitted_bytes"]) for node in story["nodes"]]
+        assert (whole_job["causes"][0]["code"], whole_job["causes"][0]["nodes"]) == cause
+        assert [node["verdict"] for node in whole_job["nodes"]] == ["tcp_fallback"] * 2
+        assert [node["partial"] for node in whole_job["nodes"]] == [False, job_id == stepped]
+        sent = [
+            (node["tcp_transmitted_bytes"], node["rdma"]["transmitted_bytes"]) for node in whole_job["nodes"]
+        ]
         errors = [error(paths[step], truth) for paths in sent for step, truth in enumerate(counted(text))]
         figure(f"job {job_id}: bytes are off by {', '.join(f'{each:+.2%}' for each in errors)}")
         assert errors == pytest.approx([0] * (4 if job_id == stepped else 2), abs=0.03)

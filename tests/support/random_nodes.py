@@ -3,7 +3,7 @@
 import math
 import random
 
-from ibexporter.demo.flows import Kind
+from ibexporter.demo.flows import FlowKind
 from tests.support.simulation import GB, KERNEL, MB, MIB, SERVICE, STACKS, Node
 
 MESSAGES = (8, 64, 1500, 3000, 10_000, 65_536, MIB, MIB, MIB)
@@ -46,7 +46,7 @@ def random_node(seed):
         flow = traffic(chance, own_rate, most_pairs) | {"resent": resent}
         if stack == "datagrams":
             flow |= {
-                "kind": Kind.DATAGRAM,
+                "kind": FlowKind.DATAGRAM,
                 "sends": flow["receives"],
                 "message": min(flow["message"], 1000),
                 "resent": 0,

@@ -7,7 +7,7 @@ import msgspec
 
 from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
-from ibexporter.demo.flows import Flow, Kind
+from ibexporter.demo.flows import Flow, FlowKind
 from ibexporter.demo.simulation import MPI, PYTORCH, UCX, VERBS, Simulation
 from ibexporter.model.hardware import ACTIVE, Device, Link, PortInfo, Tables
 from ibexporter.model.usage import Outsider
@@ -58,8 +58,8 @@ class Node(Simulation):
     def ucx(self, job_id, rate=0, ranks=8, nodes=2, settings=None, **options):
         """As UCX's defaults have it on mlx5."""
         self.job(job_id, "ucx", nodes, **settings or {})
-        self.flow(job_id, kind=Kind.DATAGRAM, pairs=2 * ranks)
-        return self.flow(job_id, rate, **{"kind": Kind.HIDDEN, "read_in": 0.5, "read_out": 0.5} | options)
+        self.flow(job_id, kind=FlowKind.DATAGRAM, pairs=2 * ranks)
+        return self.flow(job_id, rate, **{"kind": FlowKind.HIDDEN, "read_in": 0.5, "read_out": 0.5} | options)
 
     def tick(self, seconds=1):
         for job in super().tick(seconds).jobs:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from ibexporter.analysis.job.ranks import RankActivity
-from ibexporter.analysis.link.loads import Fabric
-from ibexporter.diagnoses.facts import Case
+from ibexporter.analysis.link.loads import FabricUse
+from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.diagnoses.findings import kinds, ports
 from ibexporter.diagnoses.findings.progress import Progress
 from ibexporter.diagnoses.findings.settings import from_settings
@@ -23,7 +23,7 @@ KEEP_ALIVE_RATE = 1000
 POLLING_SERVERS = ("VLLM::", "sglang::")
 
 
-class Moved(Record, frozen=True):
+class JobBytes(Record, frozen=True):
     """By a job, so far."""
 
     rdma: Mapping[PortId, Pair] = {}  # with what may be its own
@@ -42,10 +42,10 @@ class Moved(Record, frozen=True):
 
 class Subject(Record, frozen=True):
     id: str
-    case: Case
+    facts: JobFacts
     pids: frozenset[int]
     ranks: tuple[int, ...]  # their PIDs
-    moved: Moved
+    moved: JobBytes
     spans_nodes: bool
     has_resources: bool
     undecided: int  # bytes that may yet prove to be its own
@@ -54,7 +54,7 @@ class Subject(Record, frozen=True):
     activity: JobActivity | None
 
 
-class Examiner:
+class FindingTracker:
     def __init__(self, now: float, predates: bool) -> None:
         self.current: tuple[Finding, ...] = ()
         self.wants_states = False  # of its queue pairs
@@ -67,7 +67,7 @@ class Examiner:
         # Time under a finding that a later start or resumption would disprove.
         self._provisional: dict[str, tuple[Finding, float]] = {}
         self._looked_at = now
-        self._moved = self._before_step = Moved()
+        self._moved = self._before_step = JobBytes()
         self._may_have_connected = predates
 
     @property
@@ -75,7 +75,7 @@ class Examiner:
         """Each as it last stood, with its seconds."""
         return tuple(self._past[code] for code in kinds.KINDS if code in self._past)
 
-    def next_step(self, now: float, moved: Moved, follows_ranks: bool) -> None:
+    def next_step(self, now: float, moved: JobBytes, follows_ranks: bool) -> None:
         for finding, seconds in self._provisional.values():
             self._keep(self._past, finding, seconds)
         self._provisional, self.current, self.wants_states = {}, (), False
@@ -85,7 +85,7 @@ class Examiner:
             self._before_step, self._may_have_connected = moved, False
             self._used_ports, self._has_proven_use = set(), False
 
-    def look(self, now: float, subject: Subject, fabric: Fabric) -> None:
+    def look(self, now: float, subject: Subject, fabric: FabricUse) -> None:
         if subject.activity and self.wants_activity:
             self._activity.see(subject.activity, subject.ranks or subject.pids)
         else:
@@ -104,40 +104,40 @@ class Examiner:
     def _keep(record: dict[str, tuple[Finding, float]], finding: Finding, seconds: float) -> None:
         record[finding.code] = finding, seconds + record.get(finding.code, (finding, 0))[1]
 
-    def _find(self, now: float, subject: Subject, fabric: Fabric) -> Iterator[Finding]:
-        case, moved, before, progress = subject.case, subject.moved, self._before_step, self.progress
+    def _find(self, now: float, subject: Subject, fabric: FabricUse) -> Iterator[Finding]:
+        facts, moved, before, progress = subject.facts, subject.moved, self._before_step, self.progress
         self.wants_states = self.wants_activity = False
-        if not subject.spans_nodes or not (subject.ranks or case.holds_device):
+        if not subject.spans_nodes or not (subject.ranks or facts.holds_device):
             return
         self._note_use(now, moved, fabric)
         used = self._used_ports
         # NCCL opens every adapter, but makes queue pairs only for peers that NVLink does not reach.
-        avoids_fabric = case.uses_nccl and not (self._has_proven_use or fabric.queue_pairs(subject.pids))
+        avoids_fabric = facts.uses_nccl and not (self._has_proven_use or fabric.queue_pairs(subject.pids))
         is_busy = subject.is_server or self._is_busy(now, subject, fabric, used)
         progress.see_ranks(now, self._activity.doing, is_busy)
         if subject.is_on_tcp or not avoids_fabric:
             self.wants_activity = progress.has_gone_quiet(now)
-            yield from progress.stalled(now, case, used)
+            yield from progress.stalled(now, facts, used)
 
         if self._is_silent(subject, fabric) and progress.is_slow_to_connect(now):
             self.wants_states = True
             if not avoids_fabric:
                 self.wants_activity = True
                 has_sent, has_received = moved.sent > before.sent, moved.received > before.received
-                yield from progress.never_connected(now, case, subject.pids, fabric, has_sent, has_received)
+                yield from progress.never_connected(now, facts, subject.pids, fabric, has_sent, has_received)
         if subject.has_resources:
-            for finding in from_settings(case):
+            for finding in from_settings(facts):
                 if not (avoids_fabric and finding.code == kinds.GPUDIRECT_OFF.code):
                     yield finding
-        yield from ports.sick_link(case, used)
-        yield from ports.retries(subject.id, case, fabric.loads)
-        yield from ports.under_load(subject.id, len(subject.ranks), case, fabric.loads)
+        yield from ports.sick_link(facts, used)
+        yield from ports.retries(subject.id, facts, fabric.loads)
+        yield from ports.under_load(subject.id, len(subject.ranks), facts, fabric.loads)
         # The job's own file I/O tells whether the storage traffic that crowds it is another job's.
-        if fabric.jobs > 1 and ports.is_crowded_by_storage(subject.id, case, fabric.loads):
+        if fabric.jobs > 1 and ports.is_crowded_by_storage(subject.id, facts, fabric.loads):
             self.wants_activity = True
-            yield from ports.noisy_storage(subject.id, case, fabric.loads, self._activity)
+            yield from ports.noisy_storage(subject.id, facts, fabric.loads, self._activity)
 
-    def _note_use(self, now: float, moved: Moved, fabric: Fabric) -> None:
+    def _note_use(self, now: float, moved: JobBytes, fabric: FabricUse) -> None:
         """Storage's pings can be counted as a job's bytes, and in time they add up."""
         before, least = self._before_step, float(REAL_BYTES)
         if fabric.has_storage:
@@ -147,7 +147,7 @@ class Examiner:
             if sum(amount) - sum(before.rdma.get(port, ())) > least:
                 self._used_ports.add(port)
 
-    def _is_busy(self, now: float, subject: Subject, fabric: Fabric, used: Collection[PortId]) -> bool:
+    def _is_busy(self, now: float, subject: Subject, fabric: FabricUse, used: Collection[PortId]) -> bool:
         """With storage, with light messages, or with bytes that have no owner yet."""
         moved, last = subject.moved, self._moved
         # The storage traffic of a node with one job is that job's, on whichever port.
@@ -161,7 +161,7 @@ class Examiner:
             light += moved.received - last.received
         return light > KEEP_ALIVE_RATE * (now - self._looked_at)
 
-    def _is_silent(self, subject: Subject, fabric: Fabric) -> bool:
+    def _is_silent(self, subject: Subject, fabric: FabricUse) -> bool:
         """Whether the ranks have yet to hear from the job's other nodes."""
         moved, before = subject.moved, self._before_step
         # Ranks that set up RDMA still meet over TCP.

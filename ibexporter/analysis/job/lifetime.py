@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ibexporter.model.snapshot import Finding, JobState, JobStep, Life
+from ibexporter.model.snapshot import Finding, JobLife, JobState, JobStep
 from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 
 # Time spent reaching a verdict belongs to that verdict, unless it takes longer than this.
@@ -58,7 +58,7 @@ class Lifetime:
             self._steps = tuple(steps)
         self._step = None if name is None else _Step(name, rdma, tcp)
 
-    def life(self, state: JobState, rdma: int, tcp: int) -> Life:
+    def life(self, state: JobState, rdma: int, tcp: int) -> JobLife:
         """What holds now counts however short it has been."""
         verdict = gravest(
             [overall(self._seconds), *([] if state.ended and self._seconds else [state.verdict])]
@@ -69,7 +69,7 @@ class Lifetime:
             for (of, code), (seconds, causes) in self._by_cause.items()
             if of is Verdict.TCP_FALLBACK
         )
-        return Life(
+        return JobLife(
             verdict,
             max(
                 times,

@@ -12,7 +12,7 @@ SPINNING_CORES = 0.2
 FILE_BYTES_PER_SECOND = 1_000_000
 
 
-class Doing(Enum):
+class RankState(Enum):
     UNKNOWN = "unknown"
     SUSPENDED = "suspended"  # every rank is stopped or frozen
     FILE_IO = "file_io"  # by any of the job's processes
@@ -24,7 +24,7 @@ class RankActivity:
     """Covers one unbroken series of readings."""
 
     def __init__(self) -> None:
-        self.doing = Doing.UNKNOWN
+        self.doing = RankState.UNKNOWN
         self.seconds = 0.0
         self.io_bytes = 0
         self._last: JobActivity | None = None
@@ -41,17 +41,19 @@ class RankActivity:
         self.io_bytes += io_bytes
         ranks = [(before, after) for before, after in pairs if after.pid in rank_pids]
         # Flushing a file blocks its writer, and moves no counter.
-        is_flushing = self.doing is Doing.FILE_IO and any(after.state == BLOCKED_STATE for _, after in pairs)
+        is_flushing = self.doing is RankState.FILE_IO and any(
+            after.state == BLOCKED_STATE for _, after in pairs
+        )
         if ranks and all(after.is_frozen or after.state in STOPPED_STATES for _, after in ranks):
-            self.doing = Doing.SUSPENDED
+            self.doing = RankState.SUSPENDED
         elif not ranks or not seconds:
-            self.doing = Doing.UNKNOWN
+            self.doing = RankState.UNKNOWN
         elif io_bytes >= FILE_BYTES_PER_SECOND * seconds or is_flushing:
-            self.doing = Doing.FILE_IO
+            self.doing = RankState.FILE_IO
         elif all(_has_slept(before, after, seconds) for before, after in ranks):
-            self.doing = Doing.ASLEEP
+            self.doing = RankState.ASLEEP
         else:
-            self.doing = Doing.ACTIVE
+            self.doing = RankState.ACTIVE
 
 
 def _has_slept(before: Activity, after: Activity, seconds: float) -> bool:

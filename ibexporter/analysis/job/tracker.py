@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, Examiner, Moved, Subject
+from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, FindingTracker, JobBytes, Subject
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
 from ibexporter.analysis.job.totals import Totals
-from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, Judge
-from ibexporter.analysis.link.lane_use import Wish
-from ibexporter.analysis.link.loads import Fabric
-from ibexporter.analysis.rdma.owners import Claimant
+from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, VerdictTracker
+from ibexporter.analysis.link.lane_use import LaneRequest
+from ibexporter.analysis.link.loads import FabricUse
+from ibexporter.analysis.rdma.owners import JobAccess
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import Case
-from ibexporter.diagnoses.requests import check_requests, wish_of
+from ibexporter.diagnoses.facts import JobFacts
+from ibexporter.diagnoses.requests import check_requests, lane_request_of
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
 from ibexporter.model.records import Record
@@ -54,7 +54,7 @@ class NodeView(Record, frozen=True):
     sockets_obstacle: str
 
 
-class Ruling(NamedTuple):
+class ExplainedVerdict(NamedTuple):
     verdict: Verdict = Verdict.IDLE
     unknown_reason: str = ""
     causes: tuple[Finding, ...] = ()
@@ -74,16 +74,16 @@ class _Ranks:
 
     identities: frozenset[tuple[int, int]] = frozenset()
     gone_at: float | None = None
-    case: Case = field(default_factory=lambda: Case((), NO_RUNTIME, (), holds_device=False))
+    facts: JobFacts = field(default_factory=lambda: JobFacts((), NO_RUNTIME, (), holds_device=False))
     # A link that fails or is repaired later does not change why the ranks chose TCP.
     ports_at_start: Sequence[PortState] | None = None
     ports_at_fallback: Sequence[PortState] | None = None
     basis: tuple[object, ...] = ()
-    incomplete: Case | None = None  # that of the last fallback, if some of its files could not be read
-    ruling: Ruling = field(default_factory=Ruling)
-    wish: Wish | None = None
+    incomplete: JobFacts | None = None  # that of the last fallback, if some of its files could not be read
+    explained: ExplainedVerdict = field(default_factory=ExplainedVerdict)
+    lane_request: LaneRequest | None = None
     # What the ranks before them were found to do, and until when that is shown.
-    before: tuple[Ruling, float] = field(default_factory=lambda: (Ruling(), -math.inf))
+    before: tuple[ExplainedVerdict, float] = field(default_factory=lambda: (ExplainedVerdict(), -math.inf))
 
 
 class JobTracker:
@@ -91,7 +91,7 @@ class JobTracker:
         self.reading = JobReading(reading.id, reading.scheduler, reading.run)
         self.profile = Profile()
         self.tcp = TcpAccount(reading.predates)
-        self.judge = Judge()
+        self.verdicts = VerdictTracker()
         self.totals = Totals(now)
         self.ports: frozenset[PortId] = frozenset()
         # For each port on which it has resources: the bytes there that may yet prove to be its own.
@@ -99,7 +99,7 @@ class JobTracker:
         self.pending_since = math.inf  # when the first of those bytes moved
         self.ended_at: float | None = None
         self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3), is_partial=reading.predates)
-        self.examiner = Examiner(now, reading.predates)
+        self.findings = FindingTracker(now, reading.predates)
         self._lifetime = Lifetime()
         self._times = _Times(now, now, now)
         self._ranks = _Ranks()
@@ -107,7 +107,7 @@ class JobTracker:
 
     def see(self, reading: JobReading, now: float) -> None:
         if self.ended_at is not None or reading.run != self.reading.run:  # requeued
-            self.judge, self.ended_at, self._times.counted = Judge(), None, now
+            self.verdicts, self.ended_at, self._times.counted = VerdictTracker(), None, now
             self.tcp.peers.addresses.clear()
         self.profile = build_profile(reading.processes, None if reading.pods else reading.uid)
         self.tcp.peers.pods = reading.pods
@@ -132,59 +132,59 @@ class JobTracker:
 
     @property
     def may_yet_fall_back(self) -> bool:
-        return self._ranks.ruling.verdict is Verdict.IDLE
+        return self._ranks.explained.verdict is Verdict.IDLE
 
     @property
     def is_off_tcp(self) -> bool:
-        return self._ranks.ruling.verdict in (Verdict.RDMA, Verdict.LOCAL_ONLY)
+        return self._ranks.explained.verdict in (Verdict.RDMA, Verdict.LOCAL_ONLY)
 
-    def claim(self) -> Claimant:
+    def claim(self) -> JobAccess:
         profile, is_unreadable = self.profile, bool(self.reading.obstacle)
         can_hide = profile.can_hide or is_unreadable
-        return Claimant(
+        return JobAccess(
             profile.device_files,
             can_hide,
             self.is_single_node,
             is_unreadable,
-            self.judge.wants_proof,
-            self._ranks.wish,
+            self.verdicts.wants_proof,
+            self._ranks.lane_request,
         )
 
     def update(self, node: NodeView, has_ended: bool) -> None:
         """Brings the verdict, what explains it and the job's record up to date."""
         now, times, ranks = node.now, self._times, self._ranks
         self._node_network = node.own_network
-        runs_only_mpi = ranks.case.uses_mpi and not ranks.case.uses_nccl
+        runs_only_mpi = ranks.facts.uses_mpi and not ranks.facts.uses_nccl
         circumstances = Circumstances(
             self.reading.exempt or not node.has_adapter, bool(self.undecided), runs_only_mpi
         )
         is_read = node.sockets_were_read or bool(node.sockets_obstacle) or has_ended
         if is_read:
             seconds, times.sockets_read = max(now - times.sockets_read, 0.1), now
-            self.judge.add_tcp(
+            self.verdicts.add_tcp(
                 now, seconds, self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER)
             )
         # The last bytes of ranks that have gone come with the next reading of the sockets.
         is_over = has_ended or (
             is_read and ranks.gone_at is not None and (now > ranks.gone_at or bool(self.profile.ranks))
         )
-        if self.judge.decide(
+        if self.verdicts.decide(
             0 if is_over else sum(self.undecided.values()), self.pending_since, circumstances
         ):
             times.traffic = (times.traffic or (now, now))[0], now
-            self.examiner.progress.see_traffic(now)
+            self.findings.progress.see_traffic(now)
         if self.tcp.earlier_rank_bytes and ranks.identities:
             age = now - min(started for _, started in ranks.identities) / TICKS_PER_SECOND
-            self.judge.recall(self.tcp.earlier_rank_bytes, age, circumstances)
+            self.verdicts.recall(self.tcp.earlier_rank_bytes, age, circumstances)
         if is_over:
-            self.judge.conclude(circumstances)
+            self.verdicts.conclude(circumstances)
         self._rule(node, has_ended)
-        self._count(node, is_deciding=self.judge.is_deciding and not has_ended)
+        self._count(node, is_deciding=self.verdicts.is_deciding and not has_ended)
 
         if is_over:
-            if self.judge.verdict is not Verdict.IDLE:
-                ranks.before = ranks.ruling, now + VERDICT_LINGERS
-            self.judge.start_over()
+            if self.verdicts.verdict is not Verdict.IDLE:
+                ranks.before = ranks.explained, now + VERDICT_LINGERS
+            self.verdicts.start_over()
             self.tcp.earlier_rank_bytes = 0
             self._next_step(now, has_ended)
         self._show(now)
@@ -203,14 +203,14 @@ class JobTracker:
             peers=tuple(str(ipaddress.ip_address(a)) for a in islice(self.tcp.peers.addresses, PEERS_SHOWN)),
             first_traffic_after=traffic and traffic[0] - began,
             quiet_seconds=traffic and until - traffic[1],
-            findings=self.examiner.current,
-            past_findings=self.examiner.lasting,
-            incomplete_grounds=self._ranks.incomplete,
+            findings=self.findings.current,
+            past_findings=self.findings.lasting,
+            incomplete_setup=self._ranks.incomplete,
         )
         return self.totals.fill(view, self.tcp, now)
 
     def examine(
-        self, now: float, ports: Sequence[PortState], fabric: Fabric, activity: JobActivity | None
+        self, now: float, ports: Sequence[PortState], fabric: FabricUse, activity: JobActivity | None
     ) -> None:
         profile, reading = self.profile, self.reading
         if reading.obstacle or self.state.unknown_reason in BLIND_SPOTS:
@@ -224,26 +224,26 @@ class JobTracker:
             spans_nodes=bool(self.tcp.peers.spans_nodes or self.tcp.peers.addresses),
             has_resources=bool(self.undecided),
             undecided=sum(self.undecided.values()),
-            is_on_tcp=self.judge.verdict in ON_TCP,
+            is_on_tcp=self.verdicts.verdict in ON_TCP,
             is_server=any(process.name.startswith(POLLING_SERVERS) for process in reading.processes),
             activity=activity,
         )
-        self.examiner.look(now, subject, fabric)
+        self.findings.look(now, subject, fabric)
         self._show(now)
 
-    def _case(self, profile: Profile, ports: Sequence[PortState], holds_device: bool) -> Case:
+    def _case(self, profile: Profile, ports: Sequence[PortState], holds_device: bool) -> JobFacts:
         has_own_network = bool(profile.networks - {self._node_network})
-        return Case(profile.stacks, profile.runtime, ports, holds_device, has_own_network)
+        return JobFacts(profile.stacks, profile.runtime, ports, holds_device, has_own_network)
 
-    def _moved(self) -> Moved:
+    def _moved(self) -> JobBytes:
         totals, tcp = self.totals, self.tcp
-        return Moved(
+        return JobBytes(
             totals.by_port(with_possible=True), totals.rdma_bytes, tcp.rank_bytes, tcp.external_bytes
         )
 
     def _next_step(self, now: float, has_ended: bool = False) -> None:
         ranks = self._ranks
-        self.examiner.next_step(now, self._moved(), follows_ranks=bool(ranks.identities))
+        self.findings.next_step(now, self._moved(), follows_ranks=bool(ranks.identities))
         ranks.identities, ranks.gone_at = frozenset() if has_ended else self.profile.ranks, None
         ranks.ports_at_start = ranks.ports_at_fallback = None
         names = sorted({self.reading.steps.get(pid, "") for pid, _ in ranks.identities})
@@ -253,11 +253,11 @@ class JobTracker:
 
     def _count(self, node: NodeView, is_deciding: bool) -> None:
         seconds, self._times.counted = node.now - self._times.counted, node.now
-        ruling = self._ranks.ruling
-        self._lifetime.count(seconds, ruling.verdict, ruling.causes, is_deciding)
+        explained = self._ranks.explained
+        self._lifetime.count(seconds, explained.verdict, explained.causes, is_deciding)
         for port in node.ports:
             # A job on TCP uses no port, and any of them may be the reason.
-            if port.problems and (port.id in self.undecided or ruling.verdict is Verdict.TCP_FALLBACK):
+            if port.problems and (port.id in self.undecided or explained.verdict is Verdict.TCP_FALLBACK):
                 self.totals.count_problems(port, seconds)
 
     def _rule(self, node: NodeView, has_ended: bool) -> None:
@@ -272,16 +272,16 @@ class JobTracker:
         # Once the ranks have gone, what they showed still stands.
         is_current = not has_ended and ranks.gone_at is None and (profile.ranks or not self.state.ranks)
         if is_current and profile.runtime is not NO_RUNTIME:
-            ranks.case = self._case(profile, node.ports, bool(self.ports))
+            ranks.facts = self._case(profile, node.ports, bool(self.ports))
             self._describe(node.ports)
-        elif ranks.case.runtime is NO_RUNTIME:  # nothing is known of the ranks, but the ports are
-            ranks.case = replace(ranks.case, ports=node.ports)
+        elif ranks.facts.runtime is NO_RUNTIME:  # nothing is known of the ranks, but the ports are
+            ranks.facts = replace(ranks.facts, ports=node.ports)
         found: tuple[Finding, ...] = ()
         if verdict is Verdict.TCP_FALLBACK:
             found = self._explain_fallback(node.ports)
         elif verdict is Verdict.TCP_BY_DESIGN:
-            found = causes.explain_design(ranks.case)
-        ranks.ruling = Ruling(verdict, reason, found)
+            found = causes.explain_design(ranks.facts)
+        ranks.explained = ExplainedVerdict(verdict, reason, found)
         reading = self.reading
         hints = replace(reading.hints, host_lists=())
         self.state = replace(
@@ -301,18 +301,18 @@ class JobTracker:
         explanations = []
         for earlier in (ranks.ports_at_start, ranks.ports_at_fallback):
             if earlier is not None:
-                case = replace(ranks.case, ports=earlier)
-                explanations.append((case, causes.explain(case)))
-        case, found = next((each for each in explanations if _is_certain(each[1][0])), explanations[0])
-        ranks.incomplete = case if any(file.settings is None for file in case.runtime.files) else None
+                facts = replace(ranks.facts, ports=earlier)
+                explanations.append((facts, causes.explain(facts)))
+        facts, found = next((each for each in explanations if _is_certain(each[1][0])), explanations[0])
+        ranks.incomplete = facts if any(file.settings is None for file in facts.runtime.files) else None
         return found
 
     def _describe(self, ports: Sequence[PortState]) -> None:
         state, profile = self.state, self.profile
         held = [port for port in ports if port.id in self.ports]
-        case = causes.carrier(self._case(profile, held or ports, bool(held)))
-        requested, faults = check_requests(case)
-        self._ranks.wish = wish_of(requested, case) if profile.ranks else None
+        facts = causes.carrier(self._case(profile, held or ports, bool(held)))
+        requested, faults = check_requests(facts)
+        self._ranks.lane_request = lane_request_of(requested, facts) if profile.ranks else None
         self.state = replace(
             state,
             stacks=profile.stacks,
@@ -325,17 +325,17 @@ class JobTracker:
         )
 
     def _show(self, now: float) -> None:
-        state, ruling, (before, until) = self.state, self._ranks.ruling, self._ranks.before
-        if ruling.verdict is Verdict.IDLE and now < until:
-            ruling = before
-        shown = (ruling, self.ended_at is not None, tuple(sorted(self.ports)))
+        state, explained, (before, until) = self.state, self._ranks.explained, self._ranks.before
+        if explained.verdict is Verdict.IDLE and now < until:
+            explained = before
+        shown = (explained, self.ended_at is not None, tuple(sorted(self.ports)))
         if shown != ((state.verdict, state.unknown_reason, state.causes), state.ended, state.ports):
-            self.state = replace(state, **ruling._asdict(), ended=shown[1], ports=shown[2])
-        if (findings := tuple(finding.code for finding in self.examiner.current)) != state.findings:
+            self.state = replace(state, **explained._asdict(), ended=shown[1], ports=shown[2])
+        if (findings := tuple(finding.code for finding in self.findings.current)) != state.findings:
             self.state = replace(self.state, findings=findings)
 
     def _verdict(self, node: NodeView) -> tuple[Verdict, str]:
-        verdict, reading = self.judge.verdict, self.reading
+        verdict, reading = self.verdicts.verdict, self.reading
         if reading.is_cut_short and verdict not in CONVICTIONS:
             return Verdict.UNKNOWN, "too_large"
         if self.is_single_node and not reading.obstacle:

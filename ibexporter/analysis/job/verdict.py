@@ -82,7 +82,7 @@ class _Past:
         return self.tcp_seconds >= max(SUSTAINED_SECONDS, REAL_SHARE / UNDO * self.unclear_seconds)
 
 
-class Judge:
+class VerdictTracker:
     def __init__(self) -> None:
         self.verdict = Verdict.IDLE
         self._window: deque[_Moment] = deque()

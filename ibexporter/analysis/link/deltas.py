@@ -57,7 +57,7 @@ class Advance:
         return advances
 
 
-class SlowCounters:
+class CounterTracker:
     """Turns raw values into exported ones: scaled, with wraps extended and stuck counters named."""
 
     def __init__(self) -> None:

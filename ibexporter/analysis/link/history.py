@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ibexporter.analysis.link import lane_use, retries
 from ibexporter.analysis.link.congestion import Congestion
-from ibexporter.analysis.link.deltas import SlowCounters
+from ibexporter.analysis.link.deltas import CounterTracker
 from ibexporter.analysis.link.health import LINK_DOWNS, Health, Siblings
 from ibexporter.analysis.link.lane_use import LaneUse
 from ibexporter.analysis.link.retries import Retries
@@ -34,7 +34,7 @@ class PortHistory:
         self._traffic = Traffic(device.time)
         self._health = Health()
         self._congestion = Congestion(device.device.driver)
-        self._slow = SlowCounters()
+        self._slow = CounterTracker()
         self._swept_at = device.time
         self._sent_since_sweep = 0
         self._lanes: tuple[LaneBytes, ...] = ()

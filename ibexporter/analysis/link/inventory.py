@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.link.deltas import SlowCounters
+from ibexporter.analysis.link.deltas import CounterTracker
 from ibexporter.analysis.link.health import OUTAGES, Siblings
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.traffic import Interval
@@ -21,7 +21,7 @@ class DeviceTable:
         self._has_read_adapter = False
         self._present: Collection[str] = ()
         self._readings: dict[str, DeviceReading] = {}
-        self._counters: dict[str, SlowCounters] = {}
+        self._counters: dict[str, CounterTracker] = {}
         self._lost: dict[str, Device] = {}
         self._states: tuple[PortState, ...] = ()
         self._basis: object = None
@@ -69,7 +69,7 @@ class DeviceTable:
                 i: port for i, port in self.ports.items() if i.device != device.name or i in current
             }
         if reading.counters or device.name in self._counters:
-            counters = self._counters.setdefault(device.name, SlowCounters())
+            counters = self._counters.setdefault(device.name, CounterTracker())
             if counters.raw is not reading.counters:
                 counters.update(reading.counters)
         for port_reading in reading.ports:

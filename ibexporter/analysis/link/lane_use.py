@@ -17,7 +17,7 @@ BYTES = {VL: counters.VL_BYTES, SL: counters.SL_BYTES, PRIORITY: counters.PRIORI
 Delay = tuple[float, float]
 
 
-class Wish(Record, frozen=True):
+class LaneRequest(Record, frozen=True):
     """What a job's settings ask of the fabric."""
 
     service_level: int = 0
@@ -38,12 +38,12 @@ def kind_of(present: Collection[Counter], tables: Tables) -> str:
     return next((kind for kind in order if quantities.issuperset(BYTES[kind])), "")
 
 
-def lane_of(wish: Wish, kind: str, tables: Tables) -> str | None:
+def lane_of(lane_request: LaneRequest, kind: str, tables: Tables) -> str | None:
     if kind == PRIORITY:  # by the default map from DSCP, or else by the VLAN tag
-        return str(wish.traffic_class >> 5 or wish.service_level & 7)
+        return str(lane_request.traffic_class >> 5 or lane_request.service_level & 7)
     if kind == VL and tables.sl_to_vl:
-        return str(tables.sl_to_vl[wish.service_level])
-    return str(wish.service_level) if kind == SL else None
+        return str(tables.sl_to_vl[lane_request.service_level])
+    return str(lane_request.service_level) if kind == SL else None
 
 
 def measure(kind: str, advances: Mapping[Counter, float]) -> LaneUse:

@@ -34,7 +34,7 @@ class Load(NamedTuple):
         return self.owners.get(owner, (0, 0))
 
 
-class Fabric(NamedTuple):
+class FabricUse(NamedTuple):
     loads: Mapping[PortId, Load]
     usages: Mapping[str, Usage]  # by device
     jobs: int  # on the node

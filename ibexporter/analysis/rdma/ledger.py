@@ -9,7 +9,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from ibexporter.analysis.link.history import PortHistory, Sweep
-from ibexporter.analysis.link.lane_use import LaneUse, Wish, lane_of
+from ibexporter.analysis.link.lane_use import LaneRequest, LaneUse, lane_of
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.backlog import Backlog
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
@@ -26,7 +26,7 @@ from ibexporter.analysis.rdma.smoothing import (
     UNATTRIBUTED,
     Account,
     Amounts,
-    Payouts,
+    SmoothedCounters,
 )
 from ibexporter.model.records import RX, TX, Pair, add
 from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
@@ -85,7 +85,7 @@ class PortLedger:
         self._lanes = LaneSplit()
         self._backlog = Backlog()
         self._settlement = Settlement()
-        self._payouts = Payouts()
+        self._smoothed = SmoothedCounters()
         self.owners = NOBODY
         self._changed_at = self._moved_at = -math.inf
         self._final_at = math.inf
@@ -98,7 +98,7 @@ class PortLedger:
         if not self.is_waiting:
             return 0, 0
         unsettled = self._settlement.evidence.bytes if self._settlement.evidence else (0, 0)
-        return reduce(add, (self._backlog.bytes, unsettled, self._lanes.bytes, self._payouts.bytes))
+        return reduce(add, (self._backlog.bytes, unsettled, self._lanes.bytes, self._smoothed.bytes))
 
     @property
     def pending_since(self) -> float:
@@ -116,7 +116,7 @@ class PortLedger:
             self._lanes.count(interval.start, moved, {}, is_settled=True)
             if sweep and not self._lanes.drop_if_no_jobs(interval.end):
                 self._split_by_lanes(interval, sweep, port, outcome)
-                self.is_waiting = bool(self._payouts)
+                self.is_waiting = bool(self._smoothed)
             return outcome
 
         packet, tables = Packet.on(port.reading.info), port.reading.tables
@@ -134,8 +134,8 @@ class PortLedger:
             self._final_at = math.inf
         claims = {
             job: lane
-            for job, wish in either.wishes.items()
-            if (lane := lane_of(wish, port.lane_kind, tables))
+            for job, lane_request in either.lane_requests.items()
+            if (lane := lane_of(lane_request, port.lane_kind, tables))
         }
         self._lanes.count(interval.start, moved, claims)
         for evidence, amounts in settled:
@@ -147,7 +147,7 @@ class PortLedger:
         self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
 
         self.is_waiting = bool(
-            self._backlog or self._settlement.evidence or self._payouts or self._lanes.is_holding
+            self._backlog or self._settlement.evidence or self._smoothed or self._lanes.is_holding
         )
         self._has_seen_first_bytes |= any(
             any(e.bytes) and e.unmeasured <= either.unmeasured for e in complete
@@ -196,7 +196,7 @@ class PortLedger:
         if sweep or self._lanes.is_overdue(interval.end):
             self._lanes.end_period(interval.end, sweep.lanes if sweep else LaneUse())
         for period, amounts, shares in self._lanes.close(
-            lane_of(Wish(), port.lane_kind, port.reading.tables)
+            lane_of(LaneRequest(), port.lane_kind, port.reading.tables)
         ):
             outcome.lanes += shares.items()
             if amounts:
@@ -212,7 +212,7 @@ class PortLedger:
                 if rate and amount == interval.bytes and sum(amount) * (1 - OWN_PORT) > sum(interval.ipoib):
                     rate = max(rate, interval.peak)
                 outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
-        self._payouts.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
+        self._smoothed.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
 
     def _evidence(self, interval: Interval, owners: Owners) -> Evidence:
         unmeasured, measured = owners.unmeasured, owners.measured
@@ -227,7 +227,7 @@ class PortLedger:
         )
 
     def _pay(self, interval: Interval, outcome: Outcome, until: float, is_queried: bool) -> None:
-        for account, amount in self._payouts.take(interval.start, until):
+        for account, amount in self._smoothed.take(interval.start, until):
             if account.kind == UNATTRIBUTED:
                 self._leave(account.name, amount)
             else:
@@ -271,7 +271,7 @@ def _either(earlier: Owners, later: Owners) -> Owners:
         writers=later.writers if later.measured else earlier.writers,
         rests_on_hint=later.rests_on_hint or earlier.rests_on_hint,
         is_blind=later.is_blind or earlier.is_blind,
-        wishes={**earlier.wishes, **later.wishes},
+        lane_requests={**earlier.lane_requests, **later.lane_requests},
     )
 
 

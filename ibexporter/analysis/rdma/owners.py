@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ibexporter.analysis.link.lane_use import Wish
+from ibexporter.analysis.link.lane_use import LaneRequest
 from ibexporter.model.hardware import Device
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Outsider, Owner, Usage, Watch
@@ -13,7 +13,7 @@ WRITING_MODULES = frozenset({"ko2iblnd"})
 MANY_PAIRS = 1000
 
 
-class Claimant(Record, frozen=True):
+class JobAccess(Record, frozen=True):
     """A job, as far as it bears on who can use a device."""
 
     device_files: frozenset[str] = frozenset()
@@ -22,7 +22,7 @@ class Claimant(Record, frozen=True):
     is_unreadable: bool = False
     # Its verdict turns on whether its own queue pairs move.
     wants_proof: bool = False
-    wish: Wish | None = None  # once its settings are known
+    lane_request: LaneRequest | None = None  # once its settings are known
 
 
 class Owners(Record, frozen=True):
@@ -37,7 +37,7 @@ class Owners(Record, frozen=True):
     rests_on_hint: bool = False
     # Without RDMA netlink, nothing shows who else there is.
     is_blind: bool = False
-    wishes: Mapping[str, Wish] = {}
+    lane_requests: Mapping[str, LaneRequest] = {}
 
     @property
     def everyone(self) -> frozenset[Owner]:
@@ -47,17 +47,17 @@ class Owners(Record, frozen=True):
 NOBODY = Owners()
 
 
-class Population(Record, frozen=True):
+class NodeProcesses(Record, frozen=True):
     """Every process on the node that may use a device."""
 
-    jobs: Mapping[str, Claimant] = {}
+    jobs: Mapping[str, JobAccess] = {}
     job_of: Mapping[int, str] = {}  # by PID
     plain_outsiders: frozenset[int] = frozenset()  # processes outside any job that are known not to hide
     hiding_outsiders: frozenset[int] = frozenset()  # those that are known to
 
 
 def find_owners(
-    device: Device, usage: Usage | None, population: Population, can_measure: bool, counts_bytes: bool
+    device: Device, usage: Usage | None, population: NodeProcesses, can_measure: bool, counts_bytes: bool
 ) -> Owners:
     jobs, job_of = population.jobs, population.job_of
     opened = {
@@ -99,14 +99,18 @@ def find_owners(
         frozenset([Outsider.KERNEL] * (usage.modules <= WRITING_MODULES)),
         Watch(watched, Outsider.KERNEL in measured, is_everyone=not unmeasured),
         rests_on_hint=bool(excused),
-        wishes={owner: wish for owner in everyone if isinstance(owner, str) and (wish := jobs[owner].wish)},
+        lane_requests={
+            owner: lane_request
+            for owner in everyone
+            if isinstance(owner, str) and (lane_request := jobs[owner].lane_request)
+        },
     )
 
 
 def _hidden(
     device: Device,
     usage: Usage,
-    population: Population,
+    population: NodeProcesses,
     processes: Mapping[int, Owner],
     opened: Mapping[str, frozenset[str]],
     holders: frozenset[str],
@@ -129,7 +133,7 @@ def _hidden(
 
 
 def _left_out(
-    everyone: set[Owner], processes: Mapping[int, Owner], usage: Usage, jobs: Mapping[str, Claimant]
+    everyone: set[Owner], processes: Mapping[int, Owner], usage: Usage, jobs: Mapping[str, JobAccess]
 ) -> set[Owner]:
     """Where nobody hides, one owner need not be queried: it gets what the others cannot have moved."""
     if len(everyone) == 1:

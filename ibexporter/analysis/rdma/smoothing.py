@@ -17,7 +17,7 @@ class Account(NamedTuple):
 Amounts = dict[Account, Pair]
 
 
-class Payouts:
+class SmoothedCounters:
     def __init__(self) -> None:
         self._due: list[tuple[float, Amounts]] = []  # by when each is to be paid in full
 

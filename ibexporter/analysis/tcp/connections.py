@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.exchange import Exchange
-from ibexporter.analysis.tcp.peers import Peers, Surroundings
+from ibexporter.analysis.tcp.peers import JobPeers, PeerContext
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.records import RX, TX
 
@@ -29,7 +29,7 @@ class TcpAccount:
 
     def __init__(self, predates: bool) -> None:
         self.predates = predates
-        self.peers = Peers()
+        self.peers = JobPeers()
         self.earlier_rank_bytes = 0  # to its other nodes, before the first dump
         self.rank_bytes = 0  # since then
         self.totals: dict[tuple[str, str], list[int]] = {}  # by peer and interface
@@ -98,7 +98,7 @@ class TcpLedger:
     def connections(self) -> Collection[Connection]:
         return self._connections.values()
 
-    def update(self, reading: NetworkReading, lookup: Lookup, around: Surroundings) -> list[Connection]:
+    def update(self, reading: NetworkReading, lookup: Lookup, around: PeerContext) -> list[Connection]:
         """Returns the connections that have just closed with no known owner."""
         now = reading.time
         is_first = self._time is None
@@ -169,7 +169,7 @@ class TcpLedger:
         return is_news
 
 
-def _route(connection: Connection, account: TcpAccount, now: float, around: Surroundings) -> _Route | None:
+def _route(connection: Connection, account: TcpAccount, now: float, around: PeerContext) -> _Route | None:
     """Where a connection's bytes belong. None if it is too early to say."""
     socket, age = connection.socket, now - connection.first_seen
     if socket.sent + socket.received <= max(

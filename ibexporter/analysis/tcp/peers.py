@@ -52,7 +52,7 @@ class Site:
                     yield name[len(prefix) : len(name) - len(suffix)]
 
 
-class Surroundings(Record, frozen=True):
+class PeerContext(Record, frozen=True):
     """What is known of the network at one reading."""
 
     time: float
@@ -88,7 +88,7 @@ class Surroundings(Record, frozen=True):
         return socket.local_port if self.accepted(socket) else socket.remote_port
 
 
-class Peers:
+class JobPeers:
     """One job's."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class Peers:
         self._hosts = hosts
         self._strangers = set()
 
-    def includes(self, socket: Socket, age: float, fresh: int, around: Surroundings) -> bool | None:
+    def includes(self, socket: Socket, age: float, fresh: int, around: PeerContext) -> bool | None:
         """Whether the socket, with `fresh` bytes uncounted, leads to a node of the job. None if too early to say."""
         remote, is_service = socket.remote, around.is_service(socket)
         if self.addresses.get(remote):
@@ -133,7 +133,7 @@ class Peers:
         behaves = remote in self.addresses or self._behaves_as_peer(socket, age, fresh, around)
         return self._add(remote, is_final=is_named) if behaves else behaves
 
-    def is_known(self, socket: Socket, around: Surroundings) -> bool | None:
+    def is_known(self, socket: Socket, around: PeerContext) -> bool | None:
         """Like `includes`, but it learns nothing from the socket. None until the address has been looked up."""
         remote = socket.remote
         if remote in self.addresses or (not around.is_service(socket) and around.site.in_subnets(remote)):
@@ -143,7 +143,7 @@ class Peers:
         name = around.name_of(remote, socket.sent + socket.received)
         return None if name is None else self._lists(name, around)
 
-    def excludes(self, socket: Socket, around: Surroundings) -> bool:
+    def excludes(self, socket: Socket, around: PeerContext) -> bool:
         """Whether the far end is known to be none of the job's nodes."""
         if socket.remote in self.addresses:
             return False
@@ -152,10 +152,10 @@ class Peers:
         name, own_name = (around.names.get(address, "") for address in (socket.remote, socket.local))
         return bool(name) and self._lists(own_name, around) and not self._lists(name, around)
 
-    def _lists(self, name: str, around: Surroundings) -> bool:
+    def _lists(self, name: str, around: PeerContext) -> bool:
         return any(node in self._hosts for node in around.site.node_names(name))
 
-    def _behaves_as_peer(self, socket: Socket, age: float, fresh: int, around: Surroundings) -> bool | None:
+    def _behaves_as_peer(self, socket: Socket, age: float, fresh: int, around: PeerContext) -> bool | None:
         """Servers have clients, so accepting a connection is not enough."""
         accepted, local = around.accepted(socket), around.addresses.get(socket.local)
         ways = self._ways.setdefault(socket.remote, set()) if len(self._ways) < MOST_PEERS else set()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ibexporter.analysis.tcp.connections import Connection, Lookup, TcpAccount
-from ibexporter.analysis.tcp.peers import NAME_PATIENCE, Surroundings
+from ibexporter.analysis.tcp.peers import NAME_PATIENCE, PeerContext
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.records import RX, TX
 
@@ -27,7 +27,7 @@ MOST_FLOWS = 4096
 _Ends = tuple[bytes, bytes, int, bool]
 
 
-def _ends(socket: Socket, around: Surroundings) -> _Ends:
+def _ends(socket: Socket, around: PeerContext) -> _Ends:
     return socket.local, socket.remote, around.listening_port(socket), around.accepted(socket)
 
 
@@ -59,7 +59,7 @@ class ShortConnections:
         connections: Collection[Connection],
         jobs: Collection[TcpAccount],
         lookup: Lookup,
-        around: Surroundings,
+        around: PeerContext,
     ) -> None:
         """`unowned` have just closed, `connections` were lately seen open, and `jobs` use this namespace."""
         now = reading.time
@@ -89,7 +89,7 @@ class ShortConnections:
                 _pay(flow, owner, around)
         self._flows = {ends: f for ends, f in self._flows.items() if now - f.closed_at < MEMORY_SECONDS}
 
-    def _collect(self, unowned: Iterable[Connection], around: Surroundings) -> None:
+    def _collect(self, unowned: Iterable[Connection], around: PeerContext) -> None:
         unseen: dict[_Ends, Connection] = {}
         for connection in unowned:
             socket = connection.socket
@@ -106,7 +106,7 @@ class ShortConnections:
                 sent, received = total.socket.sent + socket.sent, total.socket.received + socket.received
                 total.socket = replace(total.socket, sent=sent, received=received)
 
-    def _observe(self, connections: Collection[Connection], around: Surroundings) -> None:
+    def _observe(self, connections: Collection[Connection], around: PeerContext) -> None:
         """Notes who else uses each flow's ends."""
         remotes = {flow.socket.remote for flow in self._flows.values()}
         seen: dict[_Ends, list[Connection]] = {}
@@ -139,7 +139,7 @@ def _only(accounts: Collection[TcpAccount | None]) -> TcpAccount | None:
     return next(iter(accounts)) if len(accounts) == 1 else None
 
 
-def _usual_user(flow: _Flow, jobs: Collection[TcpAccount], around: Surroundings) -> TcpAccount | None:
+def _usual_user(flow: _Flow, jobs: Collection[TcpAccount], around: PeerContext) -> TcpAccount | None:
     """The job that keeps connecting to this port, unless another job may do so too quickly to be seen."""
     if not flow.user or flow.user not in jobs or len(flow.sightings) < LEAST_SIGHTINGS:
         return None
@@ -152,7 +152,7 @@ def _usual_user(flow: _Flow, jobs: Collection[TcpAccount], around: Surroundings)
     )
 
 
-def _pay(flow: _Flow, account: TcpAccount, around: Surroundings) -> None:
+def _pay(flow: _Flow, account: TcpAccount, around: PeerContext) -> None:
     is_peer = account.peers.is_known(flow.socket, around)
     if is_peer is None and around.time - flow.waiting[0].last_seen < NAME_PATIENCE:
         return

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job.profile import MOONCAKE, NCCL, RCCL, UCX, spans_nodes
 from ibexporter.diagnoses.causes import host, mooncake, mpich, nccl, openmpi, transports
-from ibexporter.diagnoses.facts import OPERATOR, Case, Rule
+from ibexporter.diagnoses.facts import OPERATOR, JobFacts, Rule
 from ibexporter.model.snapshot import Finding
 
 # The first that applies is the main cause.
@@ -58,7 +58,7 @@ TRANSFER_STACKS = (UCX, MOONCAKE)
 UNDETERMINED = Rule(
     "undetermined",
     "No known cause fits.",
-    lambda case: "Nothing in the ranks' settings, libraries or limits explains it.",
+    lambda facts: "Nothing in the ranks' settings, libraries or limits explains it.",
     "Look for settings that the program makes itself. To see the stack's reasons, rerun with NCCL_DEBUG=INFO, "
     "UCX_LOG_LEVEL=info or FI_LOG_LEVEL=info.",
     OPERATOR,
@@ -68,55 +68,55 @@ BY_CODE = {rule.code: rule for rule in (*RULES, UNDETERMINED)}
 PRECEDENCE = {code: position for position, code in enumerate(BY_CODE, start=1)}
 
 
-def explain(case: Case) -> tuple[Finding, ...]:
+def explain(facts: JobFacts) -> tuple[Finding, ...]:
     """Every cause of a fallback. The main one comes first, and has the commands of them all."""
-    found = _causes_by_stack(carrier(case))
-    if not found and case.uses_nccl and case.uses_mpi:
-        beside = replace(case, stacks=[stack for stack in case.stacks if stack not in (NCCL, RCCL)])
+    found = _causes_by_stack(carrier(facts))
+    if not found and facts.uses_nccl and facts.uses_mpi:
+        beside = replace(facts, stacks=[stack for stack in facts.stacks if stack not in (NCCL, RCCL)])
         confirm = "NCCL_DEBUG=INFO, to see that NCCL itself does not use sockets"
         found = [replace(cause, inferred=True, confirm=cause.confirm or confirm) for cause in _causes(beside)]
-    if memlock := host.low_memlock.apply(case):
+    if memlock := host.low_memlock.apply(facts):
         # By itself it more often crashes a job, so it only fits.
         found.append(
             memlock if found else replace(memlock, inferred=True, confirm="a rerun with a higher limit")
         )
-    main, *others = found or filter(None, [UNDETERMINED.apply(case)])
+    main, *others = found or filter(None, [UNDETERMINED.apply(facts)])
     block = one_block([command for cause in (main, *others) for command in cause.commands])
     # On TCP the job at least runs. Sent to an adapter, it would fail to register its buffers.
     # A container is often given CAP_IPC_LOCK, which lifts the limit.
-    is_bound = memlock and memlock.actor == OPERATOR and not case.runtime.in_container
-    if is_bound and any((case.runtime.device_files or {}).values()):
+    is_bound = memlock and memlock.actor == OPERATOR and not facts.runtime.in_container
+    if is_bound and any((facts.runtime.device_files or {}).values()):
         block = ()
     return replace(main, commands=block), *(replace(cause, commands=()) for cause in others)
 
 
-def carrier(case: Case) -> Case:
+def carrier(facts: JobFacts) -> JobFacts:
     """With only the stacks that carry the data. Where NCCL has started, MPI only launches it."""
-    if not case.uses_nccl:
-        return case
-    return replace(case, stacks=[stack for stack in case.stacks if stack in (NCCL, RCCL, *TRANSFER_STACKS)])
+    if not facts.uses_nccl:
+        return facts
+    return replace(facts, stacks=[stack for stack in facts.stacks if stack in (NCCL, RCCL, *TRANSFER_STACKS)])
 
 
-def _causes_by_stack(case: Case) -> list[Finding]:
+def _causes_by_stack(facts: JobFacts) -> list[Finding]:
     """Nothing shows which stack owns a socket, so each is judged apart. What is certain comes first."""
-    transfer = [stack for stack in case.stacks if stack in TRANSFER_STACKS]
+    transfer = [stack for stack in facts.stacks if stack in TRANSFER_STACKS]
     if not transfer:
-        return _causes(case)
-    found = [cause for stack in transfer for cause in _causes(replace(case, stacks=[stack]))]
-    others = [stack for stack in case.stacks if stack not in transfer]
-    if others and spans_nodes(case.runtime) is not False:
+        return _causes(facts)
+    found = [cause for stack in transfer for cause in _causes(replace(facts, stacks=[stack]))]
+    others = [stack for stack in facts.stacks if stack not in transfer]
+    if others and spans_nodes(facts.runtime) is not False:
         is_explained = any(not cause.inferred for cause in found)
-        found += [c for c in _causes(replace(case, stacks=others)) if not (c.inferred and is_explained)]
+        found += [c for c in _causes(replace(facts, stacks=others)) if not (c.inferred and is_explained)]
     # This one fits any job that has loaded Mooncake, so it counts only where nothing else does.
     found = [cause for cause in found if cause.code != mooncake.mooncake_without_adapter.code] or found
     return sorted({cause.code: cause for cause in found}.values(), key=lambda cause: cause.inferred)
 
 
-def _causes(case: Case) -> list[Finding]:
+def _causes(facts: JobFacts) -> list[Finding]:
     """Only the first inference counts, and only if no other rule applies."""
     found: list[Finding] = []
     for rule in RULES:
-        if rule is not host.low_memlock and not (rule.confirm and found) and (finding := rule.apply(case)):
+        if rule is not host.low_memlock and not (rule.confirm and found) and (finding := rule.apply(facts)):
             found.append(finding)
     return found
 
@@ -130,11 +130,11 @@ def one_block(commands: Sequence[str]) -> tuple[str, ...]:
     return tuple(line for at, line in enumerate(commands) if not names[at] <= set().union(*names[at + 1 :]))
 
 
-def explain_design(case: Case) -> tuple[Finding, ...]:
+def explain_design(facts: JobFacts) -> tuple[Finding, ...]:
     """TCP by design is no fault, but sometimes there is a faster choice."""
-    return tuple(filter(None, [nccl.gloo_backend.apply(case)]))
+    return tuple(filter(None, [nccl.gloo_backend.apply(facts)]))
 
 
-def foresee(case: Case) -> tuple[Finding, ...]:
+def foresee(facts: JobFacts) -> tuple[Finding, ...]:
     """What would keep a job that starts now off RDMA, as far as that is certain before it runs."""
-    return tuple(filter(None, (rule.apply(case) for rule in RULES if not rule.confirm)))
+    return tuple(filter(None, (rule.apply(facts) for rule in RULES if not rule.confirm)))

@@ -3,22 +3,22 @@
 import re
 
 from ibexporter.analysis.job.profile import INTEL_MPI, MPICH, MVAPICH
-from ibexporter.diagnoses.facts import OPERATOR, Case, clear, rule
+from ibexporter.diagnoses.facts import OPERATOR, JobFacts, clear, rule
 
 FABRIC_VARIABLES = ("I_MPI_FABRICS", "I_MPI_FABRICS_LIST", "I_MPI_DEVICE")
 HCA_VARIABLES = ("MV2_IBA_HCA", "MVP_IBA_HCA")
 
 
-def _is_before_2019(case: Case) -> bool:
+def _is_before_2019(facts: JobFacts) -> bool:
     """Since then Intel MPI has only libfabric, and ignores the older ways to choose a fabric."""
-    return case.uses(INTEL_MPI) and (not case.library("libfabric") or bool(_doubt_version(case)))
+    return facts.uses(INTEL_MPI) and (not facts.library("libfabric") or bool(_doubt_version(facts)))
 
 
-def _doubt_version(case: Case) -> str:
+def _doubt_version(facts: JobFacts) -> str:
     """With both DAPL and libfabric at hand, it could be either."""
     return (
         "mpirun --version, which is before 2019"
-        if case.library("libdat") and case.library("libfabric")
+        if facts.library("libdat") and facts.library("libfabric")
         else ""
     )
 
@@ -29,15 +29,15 @@ def _doubt_version(case: Case) -> str:
     commands=clear(*FABRIC_VARIABLES),
     doubt=_doubt_version,
 )
-def intel_mpi_forced_tcp(case: Case) -> str | None:
-    fabrics, preferences, device = (case.get(name).lower() for name in FABRIC_VARIABLES)
+def intel_mpi_forced_tcp(facts: JobFacts) -> str | None:
+    fabrics, preferences, device = (facts.get(name).lower() for name in FABRIC_VARIABLES)
     # In `a:b`, b is the fabric between nodes.
     forced = (
         fabrics.rpartition(":")[2] == "tcp"
         or preferences.partition(",")[0] == "tcp"
         or device in ("sock", "ssm")
     )
-    return f"The ranks have {case.show(*FABRIC_VARIABLES)}." if forced and _is_before_2019(case) else None
+    return f"The ranks have {facts.show(*FABRIC_VARIABLES)}." if forced and _is_before_2019(facts) else None
 
 
 @rule(
@@ -46,17 +46,17 @@ def intel_mpi_forced_tcp(case: Case) -> str | None:
     commands=clear("I_MPI_DAPL_PROVIDER"),
     doubt=_doubt_version,
 )
-def dapl_provider_unmatched(case: Case) -> str | None:
+def dapl_provider_unmatched(facts: JobFacts) -> str | None:
     match = re.fullmatch(
-        r"(?:ofa-v2|OpenIB)-(?:scm-|ucm-)?([a-z]\w+)-(\d)\w?", case.get("I_MPI_DAPL_PROVIDER")
+        r"(?:ofa-v2|OpenIB)-(?:scm-|ucm-)?([a-z]\w+)-(\d)\w?", facts.get("I_MPI_DAPL_PROVIDER")
     )
     if (
         match
-        and _is_before_2019(case)
-        and case.active
-        and match.groups() not in [port.id for port in case.active]
+        and _is_before_2019(facts)
+        and facts.active
+        and match.groups() not in [port.id for port in facts.active]
     ):
-        return f"{case.show('I_MPI_DAPL_PROVIDER')} is none of {case.port_names()}."
+        return f"{facts.show('I_MPI_DAPL_PROVIDER')} is none of {facts.port_names()}."
     return None
 
 
@@ -65,15 +65,15 @@ def dapl_provider_unmatched(case: Case) -> str | None:
     "Correct or remove the setting.",
     commands=clear(*HCA_VARIABLES),
 )
-def mvapich_hca_unmatched(case: Case) -> str | None:
-    named = {name for variable in HCA_VARIABLES for name in case.get(variable).split(":") if name}
+def mvapich_hca_unmatched(facts: JobFacts) -> str | None:
+    named = {name for variable in HCA_VARIABLES for name in facts.get(variable).split(":") if name}
     if (
         named
-        and case.uses(MVAPICH)
-        and case.active
-        and named.isdisjoint(port.id.device for port in case.active)
+        and facts.uses(MVAPICH)
+        and facts.active
+        and named.isdisjoint(port.id.device for port in facts.active)
     ):
-        return f"{case.show(*HCA_VARIABLES)} matches none of {case.port_names()}."
+        return f"{facts.show(*HCA_VARIABLES)} matches none of {facts.port_names()}."
     return None
 
 
@@ -84,9 +84,9 @@ def mvapich_hca_unmatched(case: Case) -> str | None:
     "Omni-Path, efa from AWS's own libfabric, or else verbs. Before 2019, Omni-Path needs tmi.conf, or TMI_CONFIG.",
     confirm="I_MPI_DEBUG=4 mpirun ...",
 )
-def intel_mpi_socket_provider(case: Case) -> str | None:
-    if case.uses(INTEL_MPI) and not case.holds_device:
-        return f"The ranks use {case.mpi}, and have no RDMA device open."
+def intel_mpi_socket_provider(facts: JobFacts) -> str | None:
+    if facts.uses(INTEL_MPI) and not facts.holds_device:
+        return f"The ranks use {facts.mpi}, and have no RDMA device open."
     return None
 
 
@@ -96,7 +96,7 @@ def intel_mpi_socket_provider(case: Case) -> str | None:
     OPERATOR,
     confirm="mpichversion",
 )
-def mpich_without_rdma(case: Case) -> str | None:
-    if case.uses(MPICH, MVAPICH) and not case.library("libucp|libibverbs|libpsm2"):
-        return f"The ranks use {case.mpi}, and have loaded neither UCX nor verbs."
+def mpich_without_rdma(facts: JobFacts) -> str | None:
+    if facts.uses(MPICH, MVAPICH) and not facts.library("libucp|libibverbs|libpsm2"):
+        return f"The ranks use {facts.mpi}, and have loaded neither UCX nor verbs."
     return None

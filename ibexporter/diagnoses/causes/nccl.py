@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from ibexporter.diagnoses.facts import Case, clear, rule
+from ibexporter.diagnoses.facts import JobFacts, clear, rule
 from ibexporter.model.snapshot import PortState
 
 
@@ -27,9 +27,11 @@ def hca_selects(setting: str, port: PortState) -> bool:
     "Remove the setting. A launcher or the platform may have added it.",
     commands=clear("NCCL_IB_DISABLE"),
 )
-def nccl_ib_disabled(case: Case) -> str | None:
-    is_set = re.match(r"[+-]?(0[xX]0*[1-9a-fA-F]|0*[1-9])", case.get("NCCL_IB_DISABLE"))  # a word counts as 0
-    return f"The ranks have {case.show('NCCL_IB_DISABLE')}." if case.uses_nccl and is_set else None
+def nccl_ib_disabled(facts: JobFacts) -> str | None:
+    is_set = re.match(
+        r"[+-]?(0[xX]0*[1-9a-fA-F]|0*[1-9])", facts.get("NCCL_IB_DISABLE")
+    )  # a word counts as 0
+    return f"The ranks have {facts.show('NCCL_IB_DISABLE')}." if facts.uses_nccl and is_set else None
 
 
 @rule(
@@ -37,26 +39,26 @@ def nccl_ib_disabled(case: Case) -> str | None:
     "Remove the setting. If it is in a file, delete it there: no value undoes it.",
     commands=clear("NCCL_NET"),
 )
-def nccl_forced_sockets(case: Case) -> str | None:
-    is_set = case.get("NCCL_NET").lower() == "socket"
-    return f"The ranks have {case.show('NCCL_NET')}." if case.uses_nccl and is_set else None
+def nccl_forced_sockets(facts: JobFacts) -> str | None:
+    is_set = facts.get("NCCL_NET").lower() == "socket"
+    return f"The ranks have {facts.show('NCCL_NET')}." if facts.uses_nccl and is_set else None
 
 
 @rule(
     "NCCL_IB_HCA matches no active port.",
     "Name the compute fabric's ports, or remove the setting. If the ports that it names are down, repair them.",
     commands=clear("NCCL_IB_HCA"),
-    needs_operator=lambda case: case.names_only_dead_ports(partial(hca_selects, case.get("NCCL_IB_HCA"))),
+    needs_operator=lambda facts: facts.names_only_dead_ports(partial(hca_selects, facts.get("NCCL_IB_HCA"))),
 )
-def nccl_hca_unmatched(case: Case) -> str | None:
-    setting = case.get("NCCL_IB_HCA")
+def nccl_hca_unmatched(facts: JobFacts) -> str | None:
+    setting = facts.get("NCCL_IB_HCA")
     if (
-        case.uses_nccl
+        facts.uses_nccl
         and setting
-        and case.active
-        and not any(hca_selects(setting, port) for port in case.active)
+        and facts.active
+        and not any(hca_selects(setting, port) for port in facts.active)
     ):
-        return f"{case.show('NCCL_IB_HCA')} matches none of {case.port_names()}."
+        return f"{facts.show('NCCL_IB_HCA')} matches none of {facts.port_names()}."
     return None
 
 
@@ -64,10 +66,10 @@ def nccl_hca_unmatched(case: Case) -> str | None:
     "NCCL needs a network plugin for this fabric, and has none.",
     "Install aws-ofi-nccl and libfabric, put both on LD_LIBRARY_PATH, and do not set NCCL_NET_PLUGIN=none.",
 )
-def nccl_plugin_missing(case: Case) -> str | None:
-    if case.uses_nccl and case.drivers == ["efa"]:
+def nccl_plugin_missing(facts: JobFacts) -> str | None:
+    if facts.uses_nccl and facts.drivers == ["efa"]:
         for name, pattern in (("network plugin", "lib[nr]ccl-net"), ("libfabric", "libfabric")):
-            if not case.library(pattern):
+            if not facts.library(pattern):
                 return f"The adapter is EFA, and the ranks have loaded no {name}."
     return None
 
@@ -78,10 +80,10 @@ def nccl_plugin_missing(case: Case) -> str | None:
     "for NCCL_IB_DISABLE or NCCL_NET in the program.",
     confirm="NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET, then read the NET/IB lines",
 )
-def no_verbs_library(case: Case) -> str | None:
+def no_verbs_library(facts: JobFacts) -> str | None:
     return (
         "NCCL has started, but libibverbs is not loaded."
-        if case.uses_nccl and not case.library("libibverbs")
+        if facts.uses_nccl and not facts.library("libibverbs")
         else None
     )
 
@@ -90,7 +92,7 @@ def no_verbs_library(case: Case) -> str | None:
     "PyTorch moves its data with Gloo, which uses TCP.",
     'For GPU tensors, call init_process_group(backend="nccl").',
 )
-def gloo_backend(case: Case) -> str | None:
-    if not case.stacks and (case.library("libtorch|libgloo") or "gloo_tcp_loop" in case.runtime.threads):
+def gloo_backend(facts: JobFacts) -> str | None:
+    if not facts.stacks and (facts.library("libtorch|libgloo") or "gloo_tcp_loop" in facts.runtime.threads):
         return "PyTorch is loaded, and has made no NCCL process group."
     return None

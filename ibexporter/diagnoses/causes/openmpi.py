@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ibexporter.analysis.job.profile import OPEN_MPI, is_under
 from ibexporter.diagnoses.causes.host import no_verbs_provider
-from ibexporter.diagnoses.facts import OPERATOR, Case, clear, rule, selects
+from ibexporter.diagnoses.facts import OPERATOR, JobFacts, clear, rule, selects
 
 PML, BTL, MTL = "OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"
 # The ways in which Open MPI reaches each adapter by itself. UCX is its way to the rest.
@@ -24,80 +24,80 @@ _SHORT_QUEUES = (
 )
 
 
-def _own_mtls(case: Case) -> Sequence[str]:
-    return () if case.has_mellanox else next((MTLS[d] for d in case.drivers if d in MTLS), ())
+def _own_mtls(facts: JobFacts) -> Sequence[str]:
+    return () if facts.has_mellanox else next((MTLS[d] for d in facts.drivers if d in MTLS), ())
 
 
-def _needs_telling(case: Case) -> bool:
-    return bool(case.active) and not case.has_mellanox and not _own_mtls(case)
+def _needs_telling(facts: JobFacts) -> bool:
+    return bool(facts.active) and not facts.has_mellanox and not _own_mtls(facts)
 
 
-def _needed_layer(case: Case) -> str:
+def _needed_layer(facts: JobFacts) -> str:
     """The library through which Open MPI must be told to reach this adapter, if the ranks have loaded it."""
-    if not (case.uses(OPEN_MPI) and _needs_telling(case)):
+    if not (facts.uses(OPEN_MPI) and _needs_telling(facts)):
         return ""
-    is_iwarp = any(port.device.is_iwarp for port in case.active)
-    if case.library("libucp") and not is_iwarp and set(case.drivers).isdisjoint(THROUGH_LIBFABRIC):
+    is_iwarp = any(port.device.is_iwarp for port in facts.active)
+    if facts.library("libucp") and not is_iwarp and set(facts.drivers).isdisjoint(THROUGH_LIBFABRIC):
         return "libucp"
-    return "libfabric" if case.library("libfabric") else ""
+    return "libfabric" if facts.library("libfabric") else ""
 
 
-def choose_a_path(case: Case) -> Sequence[str]:
+def choose_a_path(facts: JobFacts) -> Sequence[str]:
     """Only one that the ranks show to be there: naming another would stop the job."""
-    layer = _needed_layer(case)
+    layer = _needed_layer(facts)
     # libibverbs loads its providers only once it is asked for a device, so to have none at all says nothing.
-    lacks_provider = case.library(r"lib\w+-rdmav") and no_verbs_provider.test(case)
-    if not case.may_open_device or not case.library("libibverbs") or lacks_provider:
+    lacks_provider = facts.library(r"lib\w+-rdmav") and no_verbs_provider.test(facts)
+    if not facts.may_open_device or not facts.library("libibverbs") or lacks_provider:
         return ()
     if layer == "libfabric":
         # In Open MPI 5.0 this way sends twice the data's bytes, so on a real adapter it may well lose to TCP.
-        return (*_OFI, *_SHORT_QUEUES) if case.is_soft_roce else ()
-    return (f"export {PML}=ucx",) if layer and case.library("libuct_ib") else ()
+        return (*_OFI, *_SHORT_QUEUES) if facts.is_soft_roce else ()
+    return (f"export {PML}=ucx",) if layer and facts.library("libuct_ib") else ()
 
 
-def _asks_for_ofi(case: Case) -> bool:
-    return case.get(f"{BTL}_ofi_mode") in ("1", "2") and selects(case.get(BTL), "ofi")
+def _asks_for_ofi(facts: JobFacts) -> bool:
+    return facts.get(f"{BTL}_ofi_mode") in ("1", "2") and selects(facts.get(BTL), "ofi")
 
 
-def _asks_for_openib(case: Case) -> bool:
-    named = "openib" in case.get(BTL) or case.get("OMPI_MCA_btl_openib_allow_ib") in ("1", "true")
+def _asks_for_openib(facts: JobFacts) -> bool:
+    named = "openib" in facts.get(BTL) or facts.get("OMPI_MCA_btl_openib_allow_ib") in ("1", "true")
     # Open MPI 5, known by this library's number, has no openib.
-    return named and selects(case.get(BTL), "openib") and not case.library(r"libopen-pal(-\w+)?\.so\.[89]0")
+    return named and selects(facts.get(BTL), "openib") and not facts.library(r"libopen-pal(-\w+)?\.so\.[89]0")
 
 
-def _to_blame(case: Case) -> list[str]:
+def _to_blame(facts: JobFacts) -> list[str]:
     """The settings that bar every way to the adapter, if any do."""
-    pml, mtl = case.get(PML), case.get(MTL)
-    if not case.uses(OPEN_MPI) or _asks_for_openib(case) or _asks_for_ofi(case):
+    pml, mtl = facts.get(PML), facts.get(MTL)
+    if not facts.uses(OPEN_MPI) or _asks_for_openib(facts) or _asks_for_ofi(facts):
         return []
-    own = _own_mtls(case)
+    own = _own_mtls(facts)
     has_cm = selects(pml, "cm") and any(selects(mtl, name) for name in own or ["ofi"])
     has_ucx = pml == "ucx" if own else selects(pml, "ucx")
     # On mlx, libfabric is a way only if it is asked for.
-    if has_ucx or (has_cm and not (case.has_mellanox and pml.startswith("^"))):
+    if has_ucx or (has_cm and not (facts.has_mellanox and pml.startswith("^"))):
         return []
     # A list of what to leave out, as packages have, bars nothing that matters here.
-    blamed = {PML: pml, BTL: not case.get(BTL).startswith("^"), MTL: not case.has_mellanox}
+    blamed = {PML: pml, BTL: not facts.get(BTL).startswith("^"), MTL: not facts.has_mellanox}
     return [name for name, is_blamed in blamed.items() if is_blamed]
 
 
-def _leave_tcp(case: Case) -> Sequence[str]:
+def _leave_tcp(facts: JobFacts) -> Sequence[str]:
     """The path's own lines replace the settings. Clearing the MTL's too could hand the job to the PML cm."""
-    if path := choose_a_path(case):
+    if path := choose_a_path(facts):
         return path
-    return () if _needs_telling(case) else clear(*_to_blame(case))(case)
+    return () if _needs_telling(facts) else clear(*_to_blame(facts))(facts)
 
 
 @rule(
     "Open MPI's settings leave it only TCP.",
     "Remove the settings, also from mpirun's --mca options. The environment overrides a file.",
     commands=_leave_tcp,
-    needs_operator=lambda case: any(
-        (file := case.file_of(name)) and file.overrides for name in _to_blame(case)
+    needs_operator=lambda facts: any(
+        (file := facts.file_of(name)) and file.overrides for name in _to_blame(facts)
     ),
 )
-def openmpi_forced_tcp(case: Case) -> str | None:
-    shown = case.show(*_to_blame(case))
+def openmpi_forced_tcp(facts: JobFacts) -> str | None:
+    shown = facts.show(*_to_blame(facts))
     return f"The ranks have {shown}." if shown else None
 
 
@@ -109,17 +109,15 @@ def openmpi_forced_tcp(case: Case) -> str | None:
     commands=choose_a_path,
     confirm="mpirun --mca pml_base_verbose 10 --mca mtl_base_verbose 10 ...",
 )
-def openmpi_prefers_tcp(case: Case) -> str | None:
+def openmpi_prefers_tcp(facts: JobFacts) -> str | None:
     has_chosen = (
-        case.get(PML) in ("ucx", "cm")
-        or case.get("OMPI_MCA_opal_common_ucx_devices")
-        or _asks_for_openib(case)
-        or _asks_for_ofi(case)
+        facts.get(PML) in ("ucx", "cm")
+        or facts.get("OMPI_MCA_opal_common_ucx_devices")
+        or _asks_for_openib(facts)
+        or _asks_for_ofi(facts)
     )
-    if not has_chosen and _needed_layer(case):
-        return (
-            f"Open MPI ranks UCX above TCP only on mlx adapters, and this one is {' or '.join(case.drivers)}."
-        )
+    if not has_chosen and _needed_layer(facts):
+        return f"Open MPI ranks UCX above TCP only on mlx adapters, and this one is {' or '.join(facts.drivers)}."
     return None
 
 
@@ -128,22 +126,22 @@ def openmpi_prefers_tcp(case: Case) -> str | None:
     "Install ucx and rdma-core in the same environment, and update openmpi.",
     confirm="ompi_info | grep 'pml: ucx'; ucx_info -v",
 )
-def conda_openmpi(case: Case) -> str | None:
-    is_conda = is_under(case.mpi, *CONDA_DIRECTORIES)
-    if case.uses(OPEN_MPI) and is_conda and not case.library("libucp") and not _own_mtls(case):
-        return f"The ranks use {case.mpi}, and have not loaded UCX."
+def conda_openmpi(facts: JobFacts) -> str | None:
+    is_conda = is_under(facts.mpi, *CONDA_DIRECTORIES)
+    if facts.uses(OPEN_MPI) and is_conda and not facts.library("libucp") and not _own_mtls(facts):
+        return f"The ranks use {facts.mpi}, and have not loaded UCX."
     return None
 
 
-def _mend_openib(case: Case) -> Sequence[str]:
-    on_infiniband = any(port.info.is_infiniband for port in case.active)
+def _mend_openib(facts: JobFacts) -> Sequence[str]:
+    on_infiniband = any(port.info.is_infiniband for port in facts.active)
     name, value = ("allow_ib", "1") if on_infiniband else ("cpc_include", "rdmacm")
     can_connect = on_infiniband or any(
-        port.info.has_ip_gid for port in case.active
+        port.info.has_ip_gid for port in facts.active
     )  # rdmacm needs an address
     return (
         [f"export {BTL}_openib_{name}={value}"]
-        if can_connect and not case.get(f"{BTL}_openib_{name}")
+        if can_connect and not facts.get(f"{BTL}_openib_{name}")
         else []
     )
 
@@ -154,9 +152,9 @@ def _mend_openib(case: Case) -> Sequence[str]:
     commands=_mend_openib,
     confirm="mpirun --mca btl_base_verbose 100 ...",
 )
-def openib_cannot_connect(case: Case) -> str | None:
-    on_roce = case.library("mca_btl_openib") and not any(port.info.is_infiniband for port in case.active)
-    if case.uses(OPEN_MPI) and (_asks_for_openib(case) or on_roce) and not case.library("mca_pml_ucx"):
+def openib_cannot_connect(facts: JobFacts) -> str | None:
+    on_roce = facts.library("mca_btl_openib") and not any(port.info.is_infiniband for port in facts.active)
+    if facts.uses(OPEN_MPI) and (_asks_for_openib(facts) or on_roce) and not facts.library("mca_pml_ucx"):
         return "The ranks were to use openib and a port is active, yet they use TCP."
     return None
 
@@ -168,12 +166,12 @@ def openib_cannot_connect(case: Case) -> str | None:
     OPERATOR,
     confirm="ompi_info | grep -E 'pml|mtl'",
 )
-def openmpi_without_ucx(case: Case) -> str | None:
-    if not case.uses(OPEN_MPI):
+def openmpi_without_ucx(facts: JobFacts) -> str | None:
+    if not facts.uses(OPEN_MPI):
         return None
-    if _own_mtls(case):
-        needed = next(BUILT_WITH[driver] for driver in case.drivers if driver in BUILT_WITH)
-        return f"The ranks use {case.mpi}, and have not reached the adapter through {needed}."
-    is_ofi = bool(case.drivers) and set(case.drivers) <= set(THROUGH_LIBFABRIC)
+    if _own_mtls(facts):
+        needed = next(BUILT_WITH[driver] for driver in facts.drivers if driver in BUILT_WITH)
+        return f"The ranks use {facts.mpi}, and have not reached the adapter through {needed}."
+    is_ofi = bool(facts.drivers) and set(facts.drivers) <= set(THROUGH_LIBFABRIC)
     name, library = ("libfabric", "libfabric") if is_ofi else ("UCX", "libucp")
-    return None if case.library(library) else f"The ranks use {case.mpi}, and have not loaded {name}."
+    return None if facts.library(library) else f"The ranks use {facts.mpi}, and have not loaded {name}."

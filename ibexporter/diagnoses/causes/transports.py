@@ -8,7 +8,7 @@ from functools import partial
 
 from ibexporter.analysis.job.profile import ucx_allows
 from ibexporter.diagnoses.causes.openmpi import choose_a_path
-from ibexporter.diagnoses.facts import OPERATOR, Case, Commands, clear, rule, selects
+from ibexporter.diagnoses.facts import OPERATOR, Commands, JobFacts, clear, rule, selects
 from ibexporter.model.snapshot import PortState
 
 # The names by which UCX_TLS can choose each transport.
@@ -29,13 +29,13 @@ PROVIDER_VARIABLES = (
 )
 
 
-def _has_ucx(case: Case) -> bool:
-    return bool(case.carries("libucp"))
+def _has_ucx(facts: JobFacts) -> bool:
+    return bool(facts.carries("libucp"))
 
 
 def _unless_soft_roce(commands: Commands) -> Commands:
     """UCX can hang on Soft-RoCE, so there the only way off TCP leads around it."""
-    return lambda case: choose_a_path(case) if case.is_soft_roce else commands(case)
+    return lambda facts: choose_a_path(facts) if facts.is_soft_roce else commands(facts)
 
 
 def _expand(item: str) -> list[str]:
@@ -50,24 +50,24 @@ def ucx_selects(setting: str, port: PortState) -> bool:
     return is_named != setting.startswith("^")
 
 
-def _needs_new_ucx(case: Case) -> bool:
+def _needs_new_ucx(facts: JobFacts) -> bool:
     """Before 1.21 only whole names with their port count, and the library's file does not show its version."""
-    names = case.get("UCX_NET_DEVICES").split(",")
-    return names[0].startswith("^") or not any(f"{p.id.device}:{p.id.number}" in names for p in case.active)
+    names = facts.get("UCX_NET_DEVICES").split(",")
+    return names[0].startswith("^") or not any(f"{p.id.device}:{p.id.number}" in names for p in facts.active)
 
 
-def _name_ports(case: Case) -> Sequence[str]:
+def _name_ports(facts: JobFacts) -> Sequence[str]:
     """In full, those that the setting seems to mean."""
-    setting = case.get("UCX_NET_DEVICES")
+    setting = facts.get("UCX_NET_DEVICES")
     globs = [glob for item in setting.split(",")[:64] for glob in (item, f"{item}:*")]
-    names = {f"{port.id.device}:{port.id.number}": port for port in case.active}
+    names = {f"{port.id.device}:{port.id.number}": port for port in facts.active}
     meant = [
         n for n, port in names.items() if ucx_selects(setting, port) or any(fnmatchcase(n, g) for g in globs)
     ]
     return (
         [f"export UCX_NET_DEVICES={shlex.quote(','.join(meant))}"]
         if meant
-        else clear("UCX_NET_DEVICES")(case)
+        else clear("UCX_NET_DEVICES")(facts)
     )
 
 
@@ -76,14 +76,14 @@ def _name_ports(case: Case) -> Sequence[str]:
     "Remove the setting, or add `ib` to it.",
     commands=_unless_soft_roce(clear("UCX_TLS")),
 )
-def ucx_forced_tcp(case: Case) -> str | None:
-    setting = case.get("UCX_TLS")
+def ucx_forced_tcp(facts: JobFacts) -> str | None:
+    setting = facts.get("UCX_TLS")
     transports = [
         *VERBS_TRANSPORTS,
-        *(own for driver in case.drivers for own in OWN_TRANSPORTS.get(driver, ())),
+        *(own for driver in facts.drivers for own in OWN_TRANSPORTS.get(driver, ())),
     ]
     lacks_rdma = not any(ucx_allows(setting, aliases) for aliases in transports)
-    return f"The ranks have {case.show('UCX_TLS')}." if setting and lacks_rdma and _has_ucx(case) else None
+    return f"The ranks have {facts.show('UCX_TLS')}." if setting and lacks_rdma and _has_ucx(facts) else None
 
 
 @rule(
@@ -91,73 +91,75 @@ def ucx_forced_tcp(case: Case) -> str | None:
     "Name each RDMA port in full, as in mlx5_0:1, or remove the setting. UCX takes no globs, and needs the port's "
     "number before version 1.21. If the ports that it names are down, repair them.",
     commands=_unless_soft_roce(_name_ports),
-    doubt=lambda case: (
-        "ucx_info -v" if any(ucx_selects(case.get("UCX_NET_DEVICES"), port) for port in case.active) else ""
+    doubt=lambda facts: (
+        "ucx_info -v" if any(ucx_selects(facts.get("UCX_NET_DEVICES"), port) for port in facts.active) else ""
     ),
-    needs_operator=lambda case: case.names_only_dead_ports(partial(ucx_selects, case.get("UCX_NET_DEVICES"))),
+    needs_operator=lambda facts: facts.names_only_dead_ports(
+        partial(ucx_selects, facts.get("UCX_NET_DEVICES"))
+    ),
 )
-def ucx_devices_unmatched(case: Case) -> str | None:
-    setting = case.get("UCX_NET_DEVICES")
-    if setting in ("", "all") or not case.active or not _has_ucx(case):
+def ucx_devices_unmatched(facts: JobFacts) -> str | None:
+    setting = facts.get("UCX_NET_DEVICES")
+    if setting in ("", "all") or not facts.active or not _has_ucx(facts):
         return None
-    if any(ucx_selects(setting, port) for port in case.active):
+    if any(ucx_selects(setting, port) for port in facts.active):
         return (
-            f"{case.show('UCX_NET_DEVICES')} matches nothing before UCX 1.21."
-            if _needs_new_ucx(case)
+            f"{facts.show('UCX_NET_DEVICES')} matches nothing before UCX 1.21."
+            if _needs_new_ucx(facts)
             else None
         )
-    return f"{case.show('UCX_NET_DEVICES')} matches none of {case.port_names()}."
+    return f"{facts.show('UCX_NET_DEVICES')} matches none of {facts.port_names()}."
 
 
-def _barring_providers(case: Case) -> list[str]:
+def _barring_providers(facts: JobFacts) -> list[str]:
     """The variables that leave libfabric no provider for the adapter."""
-    usable = [name for driver in case.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
+    usable = [name for driver in facts.drivers for name in PROVIDERS.get(driver, USUAL_PROVIDERS)]
     return [
         variable
         for variable in PROVIDER_VARIABLES
-        if usable and not any(selects(case.get(variable).lower().replace(";", ","), name) for name in usable)
+        if usable and not any(selects(facts.get(variable).lower().replace(";", ","), name) for name in usable)
     ]
 
 
 @rule(
     "libfabric is allowed no provider that drives this adapter.",
     "Remove the setting, or name an RDMA provider such as verbs.",
-    commands=lambda case: [*clear(*_barring_providers(case))(case), *choose_a_path(case)],
+    commands=lambda facts: [*clear(*_barring_providers(facts))(facts), *choose_a_path(facts)],
 )
-def libfabric_forced_tcp(case: Case) -> str | None:
-    shown = case.show(*_barring_providers(case))
-    return f"The ranks have {shown}." if shown and case.carries("libfabric") else None
+def libfabric_forced_tcp(facts: JobFacts) -> str | None:
+    shown = facts.show(*_barring_providers(facts))
+    return f"The ranks have {shown}." if shown and facts.carries("libfabric") else None
 
 
-def _unmatched_devices(case: Case) -> dict[str, list[str]]:
+def _unmatched_devices(facts: JobFacts) -> dict[str, list[str]]:
     """Each variable that names no active device, with the names that it could have."""
-    names = {"FI_VERBS_DEVICE_NAME": [port.id.device for port in case.active]}
-    if not case.has_own_network:  # a pod has interfaces of its own
-        names["FI_VERBS_IFACE"] = [netdev for port in case.active for netdev in port.info.netdevs]
+    names = {"FI_VERBS_DEVICE_NAME": [port.id.device for port in facts.active]}
+    if not facts.has_own_network:  # a pod has interfaces of its own
+        names["FI_VERBS_IFACE"] = [netdev for port in facts.active for netdev in port.info.netdevs]
     return {
         variable: known
         for variable, known in names.items()
         if known
-        and not any(name.lower().startswith(tuple(case.get(variable).lower().split(","))) for name in known)
+        and not any(name.lower().startswith(tuple(facts.get(variable).lower().split(","))) for name in known)
     }
 
 
 @rule(
     "libfabric's verbs provider is pointed at a device that is not there.",
     "Correct or remove the setting.",
-    commands=lambda case: clear(*_unmatched_devices(case))(case),
+    commands=lambda facts: clear(*_unmatched_devices(facts))(facts),
 )
-def libfabric_device_unmatched(case: Case) -> str | None:
-    unmatched = _unmatched_devices(case) if case.carries("libfabric") else {}
+def libfabric_device_unmatched(facts: JobFacts) -> str | None:
+    unmatched = _unmatched_devices(facts) if facts.carries("libfabric") else {}
     return " ".join(
-        f"{case.show(name)} matches none of {', '.join(known)}." for name, known in unmatched.items()
+        f"{facts.show(name)} matches none of {', '.join(known)}." for name, known in unmatched.items()
     )
 
 
 @rule("PSM3 is told to use sockets.", "Remove the setting.", commands=clear("PSM3_HAL"))
-def psm3_forced_sockets(case: Case) -> str | None:
-    is_set = case.get("PSM3_HAL").lower() == "sockets" and case.carries("libfabric|libpsm")
-    return f"The ranks have {case.show('PSM3_HAL')}." if is_set else None
+def psm3_forced_sockets(facts: JobFacts) -> str | None:
+    is_set = facts.get("PSM3_HAL").lower() == "sockets" and facts.carries("libfabric|libpsm")
+    return f"The ranks have {facts.show('PSM3_HAL')}." if is_set else None
 
 
 @rule(
@@ -165,9 +167,9 @@ def psm3_forced_sockets(case: Case) -> str | None:
     "Use an MPI that goes through libfabric's verbs provider.",
     confirm="ucx_info -d",
 )
-def ucx_skips_iwarp(case: Case) -> str | None:
-    if _has_ucx(case) and case.active and all(port.device.is_iwarp for port in case.active):
-        return f"The ranks use UCX, and {case.active[0].id.device} is an iWARP adapter."
+def ucx_skips_iwarp(facts: JobFacts) -> str | None:
+    if _has_ucx(facts) and facts.active and all(port.device.is_iwarp for port in facts.active):
+        return f"The ranks use UCX, and {facts.active[0].id.device} is an iWARP adapter."
     return None
 
 
@@ -178,9 +180,9 @@ def ucx_skips_iwarp(case: Case) -> str | None:
     OPERATOR,
     confirm="ucx_info -d",
 )
-def ucx_without_verbs(case: Case) -> str | None:
-    if _has_ucx(case) and not case.library("libuct_ib"):
-        return f"The ranks use {case.library('libucp')}, and have not loaded its module libuct_ib."
+def ucx_without_verbs(facts: JobFacts) -> str | None:
+    if _has_ucx(facts) and not facts.library("libuct_ib"):
+        return f"The ranks use {facts.library('libucp')}, and have not loaded its module libuct_ib."
     return None
 
 
@@ -190,7 +192,7 @@ def ucx_without_verbs(case: Case) -> str | None:
     OPERATOR,
     confirm="UCX_LOG_LEVEL=debug ucx_info -d",
 )
-def ucx_verbs_mismatch(case: Case) -> str | None:
-    if case.carries("libuct_ib") and case.active and not case.holds_device:
-        return f"{case.library('libuct_ib')} is loaded and a port is active, yet no device is open."
+def ucx_verbs_mismatch(facts: JobFacts) -> str | None:
+    if facts.carries("libuct_ib") and facts.active and not facts.holds_device:
+        return f"{facts.library('libuct_ib')} is loaded and a port is active, yet no device is open."
     return None

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from ibexporter.analysis.job.ranks import RankActivity
 from ibexporter.analysis.link.health import NOTICES, PROBLEMS, capacity
 from ibexporter.analysis.link.loads import WINDOW_SECONDS, Load
-from ibexporter.diagnoses.facts import Case, clear
+from ibexporter.diagnoses.facts import JobFacts, clear
 from ibexporter.diagnoses.findings import kinds
 from ibexporter.diagnoses.findings.settings import card, like_ports, restriction
 from ibexporter.model.hardware import PortId
@@ -26,10 +26,10 @@ PACKETS_PER_NOT_READY = 1000
 LIGHT_BYTES_PER_SECOND = 10_000
 
 
-def sick_link(case: Case, used: Collection[PortId]) -> Iterator[Finding]:
+def sick_link(facts: JobFacts, used: Collection[PortId]) -> Iterator[Finding]:
     problems = [
         f"{port.id}: {PROBLEMS[problem]}"
-        for port in case.ports
+        for port in facts.ports
         for problem in port.problems
         if port.id in used and problem not in NOTICES
     ]
@@ -37,9 +37,9 @@ def sick_link(case: Case, used: Collection[PortId]) -> Iterator[Finding]:
         yield kinds.SICK_LINK.found(" ".join(problems))
 
 
-def retries(job_id: str, case: Case, loads: Mapping[PortId, Load]) -> Iterator[Finding]:
+def retries(job_id: str, facts: JobFacts, loads: Mapping[PortId, Load]) -> Iterator[Finding]:
     """A light job suffers no less than a heavy one, since it often waits for each message."""
-    for port, load, _ in _rated(case, loads):
+    for port, load, _ in _rated(facts, loads):
         # Packets are not counted on every port, and then their least number stands in.
         packets = max(load.packet_rate, sum(load.rates) / port.info.mtu)
         for kind, rate, what, packets_each in (
@@ -52,9 +52,9 @@ def retries(job_id: str, case: Case, loads: Mapping[PortId, Load]) -> Iterator[F
                 )
 
 
-def under_load(job_id: str, ranks: int, case: Case, loads: Mapping[PortId, Load]) -> Iterator[Finding]:
+def under_load(job_id: str, ranks: int, facts: JobFacts, loads: Mapping[PortId, Load]) -> Iterator[Finding]:
     """Only where its own bytes show that it used the port."""
-    rated = _rated(case, loads)
+    rated = _rated(facts, loads)
     busy = [(port, load, room) for port, load, room in rated if max(load.of(job_id)) >= IN_USE * room]
     for port, load, room in busy:
         if "congestion" in port.problems and load.of(job_id)[TX] >= IN_USE * room:
@@ -77,40 +77,42 @@ def under_load(job_id: str, ranks: int, case: Case, loads: Mapping[PortId, Load]
         quiet = [
             p
             for p, load, room in rated
-            if max(load.rates) < IN_USE * room and _is_free_for(job_id, case, p, load)
+            if max(load.rates) < IN_USE * room and _is_free_for(job_id, facts, p, load)
         ]
         # Where storage has ports to itself, they are another fabric.
         idle = [p for p in like_ports(full[0], quiet) if p.id not in storage or full[0].id in storage]
         if len(idle) >= len(busy):
-            yield _idle_rails(case, full[0], idle)
+            yield _idle_rails(facts, full[0], idle)
 
 
-def is_crowded_by_storage(job_id: str, case: Case, loads: Mapping[PortId, Load]) -> bool:
-    return bool(_storage_neighbours(job_id, case, loads))
+def is_crowded_by_storage(job_id: str, facts: JobFacts, loads: Mapping[PortId, Load]) -> bool:
+    return bool(_storage_neighbours(job_id, facts, loads))
 
 
 def noisy_storage(
-    job_id: str, case: Case, loads: Mapping[PortId, Load], activity: RankActivity
+    job_id: str, facts: JobFacts, loads: Mapping[PortId, Load], activity: RankActivity
 ) -> Iterator[Finding]:
     """Loads lag by a window, so the job's own checkpoint may have ended before its activity was first read."""
-    for rate, shares in _storage_neighbours(job_id, case, loads):
+    for rate, shares in _storage_neighbours(job_id, facts, loads):
         if activity.seconds >= WINDOW_SECONDS and activity.io_bytes < OWN_STORAGE * rate * activity.seconds:
             yield kinds.NOISY_NEIGHBOUR.found(
                 f"Storage takes {shares}. The job itself reads and writes little."
             )
 
 
-def _rated(case: Case, loads: Mapping[PortId, Load]) -> list[tuple[PortState, Load, float]]:
+def _rated(facts: JobFacts, loads: Mapping[PortId, Load]) -> list[tuple[PortState, Load, float]]:
     """The active ports, each with its load and its capacity."""
     return [
-        (p, loads[p.id], room) for p in case.active if p.id in loads and (room := capacity(p.link, p.info))
+        (p, loads[p.id], room) for p in facts.active if p.id in loads and (room := capacity(p.link, p.info))
     ]
 
 
-def _storage_neighbours(job_id: str, case: Case, loads: Mapping[PortId, Load]) -> list[tuple[float, str]]:
+def _storage_neighbours(
+    job_id: str, facts: JobFacts, loads: Mapping[PortId, Load]
+) -> list[tuple[float, str]]:
     return [
         (rate, shares)
-        for entry in _rated(case, loads)
+        for entry in _rated(facts, loads)
         for other, rate, shares in _neighbours(job_id, *entry)
         if other is Outsider.KERNEL
     ]
@@ -130,22 +132,22 @@ def _neighbours(job_id: str, port: PortState, load: Load, room: float) -> Iterat
                 )
 
 
-def _is_free_for(job_id: str, case: Case, port: PortState, load: Load) -> bool:
+def _is_free_for(job_id: str, facts: JobFacts, port: PortState, load: Load) -> bool:
     """A container may be given only some adapters, and another job's rail is idle while that job computes."""
-    visible = case.runtime.device_files
+    visible = facts.runtime.device_files
     may_open = not visible or any(visible.get(file) for file in port.device.files)
     return may_open and load.owners.keys() <= {job_id, Outsider.KERNEL}
 
 
-def _idle_rails(case: Case, full: PortState, idle: list[PortState]) -> Finding:
+def _idle_rails(facts: JobFacts, full: PortState, idle: list[PortState]) -> Finding:
     evidence = f"It fills {full.id}, and leaves {', '.join(str(port.id) for port in idle)} idle."
-    variable, allowed = restriction(case)
+    variable, allowed = restriction(facts)
     if any(port not in allowed for port in idle):
         # The setting may also keep the ranks off a port that they must not use, such as that for storage.
-        is_safe_to_clear = all(port in allowed or port in idle for port in case.active)
+        is_safe_to_clear = all(port in allowed or port in idle for port in facts.active)
         return kinds.IDLE_RAILS.found(
-            f"{evidence} The ranks have {case.show(variable)}.",
-            clear(variable)(case) if is_safe_to_clear else (),
+            f"{evidence} The ranks have {facts.show(variable)}.",
+            clear(variable)(facts) if is_safe_to_clear else (),
         )
     # They may lead to another network.
     return kinds.IDLE_RAILS.found(evidence, confirm=f"ib_write_bw -d {idle[0].id.device}, between two nodes")

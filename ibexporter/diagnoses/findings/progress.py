@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ibexporter.analysis.job.ranks import Doing
-from ibexporter.analysis.link.loads import Fabric, Load
+from ibexporter.analysis.job.ranks import RankState
+from ibexporter.analysis.link.loads import FabricUse, Load
 from ibexporter.diagnoses.causes import host
-from ibexporter.diagnoses.facts import OPERATOR, Case
+from ibexporter.diagnoses.facts import OPERATOR, JobFacts
 from ibexporter.diagnoses.findings import kinds
 from ibexporter.diagnoses.findings.settings import bad_gid, restriction, sparse_gids
 from ibexporter.diagnoses.requests import check_requests
@@ -48,12 +48,12 @@ class Progress:
         self._longest_pause = max(self._longest_pause, now - last - self._idle_seconds)
         self._traffic, self._idle_seconds = (first, now), 0
 
-    def see_ranks(self, now: float, doing: Doing, is_busy: bool) -> None:
-        if doing in (Doing.SUSPENDED, Doing.ASLEEP):
+    def see_ranks(self, now: float, doing: RankState, is_busy: bool) -> None:
+        if doing in (RankState.SUSPENDED, RankState.ASLEEP):
             self._idle_seconds += now - self._seen_at
-        if doing is Doing.SUSPENDED:
+        if doing is RankState.SUSPENDED:
             self._suspended_at = now
-        if is_busy or doing in (Doing.SUSPENDED, Doing.ASLEEP, Doing.FILE_IO):
+        if is_busy or doing in (RankState.SUSPENDED, RankState.ASLEEP, RankState.FILE_IO):
             self._excused_at = now
         self._seen_at = now
 
@@ -63,8 +63,8 @@ class Progress:
     def is_slow_to_connect(self, now: float) -> bool:
         return now - self.began >= SLOW_TO_CONNECT_SECONDS
 
-    def stalled(self, now: float, case: Case, used: Collection[PortId]) -> Iterator[Finding]:
-        present = ((p.id, name) for p in case.ports for name in p.problems if name in STOPPING_PROBLEMS)
+    def stalled(self, now: float, facts: JobFacts, used: Collection[PortId]) -> Iterator[Finding]:
+        present = ((p.id, name) for p in facts.ports for name in p.problems if name in STOPPING_PROBLEMS)
         self._problems = {key: self._problems.get(key, now) for key in present if key[0] in used}
         if not self._traffic:
             return
@@ -89,9 +89,9 @@ class Progress:
     def never_connected(
         self,
         now: float,
-        case: Case,
+        facts: JobFacts,
         pids: Collection[int],
-        fabric: Fabric,
+        fabric: FabricUse,
         has_sent: bool,
         has_received: bool,
     ) -> Iterator[Finding]:
@@ -100,14 +100,14 @@ class Progress:
             return
         states = fabric.queue_pairs(pids)
         domains = [name for name, usage in fabric.usages.items() if not usage.users.keys().isdisjoint(pids)]
-        suspects = _suspects(case, domains, fabric.loads)
+        suspects = _suspects(facts, domains, fabric.loads)
         is_half_made = any(state not in (RTR, RTS, SQD) for state in states)
         # Independent ranks never try to connect. UCX makes some queue pairs before it has any peer.
-        has_tried = has_sent or (bool(states) and not case.library("libuct_ib"))
+        has_tried = has_sent or (bool(states) and not facts.library("libuct_ib"))
         is_overdue = has_tried and not has_received and now - self._excused_at >= CONNECT_SECONDS
         if not (suspects or is_half_made or is_overdue):
             return
-        waited, reach = now - self.began, _how_far(case, domains, states)
+        waited, reach = now - self.began, _how_far(facts, domains, states)
         amount = "next to nothing" if has_received else "nothing"
         fits = f" What fits: {' '.join(suspect.evidence for suspect in suspects)}" if suspects else ""
         yield kinds.NEVER_CONNECTED.found(
@@ -118,11 +118,11 @@ class Progress:
         )
 
 
-def _how_far(case: Case, domains: Sequence[str], states: Mapping[int, int]) -> str:
+def _how_far(facts: JobFacts, domains: Sequence[str], states: Mapping[int, int]) -> str:
     if not domains:
         return (
             "They have a device open, and no protection domain."
-            if case.holds_device
+            if facts.holds_device
             else "They have no RDMA device open."
         )
     pairs = ", ".join(
@@ -134,30 +134,30 @@ def _how_far(case: Case, domains: Sequence[str], states: Mapping[int, int]) -> s
     )
 
 
-def _suspects(case: Case, domains: Collection[str], loads: Mapping[PortId, Load]) -> list[Finding]:
+def _suspects(facts: JobFacts, domains: Collection[str], loads: Mapping[PortId, Load]) -> list[Finding]:
     dead = [
         f"{port.id} {STOPPING_PROBLEMS[name]}."
-        for port in case.ports
+        for port in facts.ports
         for name in port.problems
-        if name in STOPPING_PROBLEMS and (port.id.device in domains or not case.active)
+        if name in STOPPING_PROBLEMS and (port.id.device in domains or not facts.active)
     ]
-    bare = [port for port in restriction(case)[1] if port.info.gids and not port.info.has_ip_gid]
-    if bare and len(bare) == len(restriction(case)[1]):
+    bare = [port for port in restriction(facts)[1] if port.info.gids and not port.info.has_ip_gid]
+    if bare and len(bare) == len(restriction(facts)[1]):
         dead.append(f"{bare[0].id} has no GID with an IP address.")
     found = (
         kinds.SICK_LINK.found(" ".join(dead)) if dead else None,
-        bad_gid(case) or sparse_gids(case),
+        bad_gid(facts) or sparse_gids(facts),
         *(
             kinds.RETRANSMITTING.found(
                 f"{port.id} retries in vain, as with no route, or packets over its MTU of {port.info.mtu}."
             )
-            for port in case.active
+            for port in facts.active
             if port.id.device in domains
             and port.id in loads
             and loads[port.id].retry_rate
             and not any(map(any, loads[port.id].owners.values()))
         ),
-        *(fault for fault in check_requests(case)[1] if fault.code.startswith(("pkey", "service"))),
-        host.low_memlock.apply(case) if case.library("libibverbs") else None,
+        *(fault for fault in check_requests(facts)[1] if fault.code.startswith(("pkey", "service"))),
+        host.low_memlock.apply(facts) if facts.library("libibverbs") else None,
     )
     return [finding for finding in found if finding]

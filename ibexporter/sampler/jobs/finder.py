@@ -14,10 +14,10 @@ from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.cgroups import CgroupTree, Stamps, subdirectories
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import ProcessTable
-from ibexporter.sampler.jobs.pbs_tasks import Claims
+from ibexporter.sampler.jobs.pbs_tasks import PbsTasks
 from ibexporter.sampler.jobs.pods import PodWatch
 from ibexporter.schedulers import SCHEDULERS, flux, pbs, slurm
-from ibexporter.schedulers.base import Found, Job, Scheduler
+from ibexporter.schedulers.base import FoundJobs, Job, Scheduler
 from ibexporter.schedulers.kubernetes import KUBERNETES
 
 MOST_JOBS = 1024
@@ -62,18 +62,18 @@ class JobFinder:
         self._tree = tree
         self._procfs = procfs
         self._pods = pods
-        self._claims = Claims(inspector)
+        self._claims = PbsTasks(inspector)
         self._schedulers = (*(Scheduler("custom", re.compile(f"(?:{p})$")) for p in patterns), *SCHEDULERS)
         self._table = ProcessTable(procfs)
         self._hosts: set[str] = set()
         self._next_search = self._next_scan = self._searched_at = self._found_at = -math.inf
         self._search = self._last = _Walk()
-        self._found = Found()
+        self._found = FoundJobs()
         self._lock = threading.Lock()  # glances come from another thread
         self._without_cgroups: list[Job] = []
         self._unrecognised: dict[str, int] = {}
 
-    def find(self, now: float) -> Found:
+    def find(self, now: float) -> FoundJobs:
         with self._lock:
             self._found = self._find(now)
             return self._found
@@ -89,7 +89,7 @@ class JobFinder:
         with self._lock:
             return self._find(now) != self._found
 
-    def _find(self, now: float) -> Found:
+    def _find(self, now: float) -> FoundJobs:
         self._found_at = now
         in_cgroups = self._jobs_in_cgroups(now)
         jobs = [job for job in in_cgroups if job.scheduler is not KUBERNETES]
@@ -100,7 +100,7 @@ class JobFinder:
         elif now >= self._next_scan:
             self._scan_processes(now)
         jobs += self._without_cgroups
-        return Found(tuple(jobs[:MOST_JOBS]), self._unrecognised, max(0, len(jobs) - MOST_JOBS))
+        return FoundJobs(tuple(jobs[:MOST_JOBS]), self._unrecognised, max(0, len(jobs) - MOST_JOBS))
 
     def _jobs_in_cgroups(self, now: float) -> list[Job]:
         is_due = now >= self._next_search

@@ -14,7 +14,7 @@ from ibexporter.kernel.cgroups import MOST_PROCESSES, CgroupTree, Members
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
 from ibexporter.model.records import Record
-from ibexporter.model.workload import Hints, JobReading, Known, Process, Runtime
+from ibexporter.model.workload import Hints, JobReading, KnownProcess, Process, Runtime
 from ibexporter.sampler.workers import STALE_SECONDS
 from ibexporter.schedulers.base import Job, Place, Scheduler
 
@@ -75,10 +75,10 @@ class Inspection:
     ) -> JobReading:
         scheduler = job.scheduler
         known = {process.pid: process for process in before.processes}
-        wanted = {pid: known[pid].known if pid in known else Known() for pid in members.pids}
+        wanted = {pid: known[pid].known if pid in known else KnownProcess() for pid in members.pids}
         try:
             fresh = self._inspector.read(
-                {pid: Known(k.version) for pid, k in wanted.items()} if is_thorough else wanted
+                {pid: KnownProcess(k.version) for pid, k in wanted.items()} if is_thorough else wanted
             )
             trusted = Hints() if before.processes else scheduler.trusted_hints(job.name, self._place)
         except HelperUnreachable:

@@ -15,7 +15,7 @@ from ibexporter.model.readings import SourceStatus
 from ibexporter.model.workload import JobReading, Process
 from ibexporter.sampler.jobs.inspection import Inspected, Inspection
 from ibexporter.sampler.workers import Source, Workers
-from ibexporter.schedulers.base import Found, Job
+from ibexporter.schedulers.base import FoundJobs, Job
 
 # With no sign of change, reading all jobs takes about this share of one core, but none waits over a minute.
 ROUTINE_SHARE, LONGEST_PAUSE = 0.0005, 60
@@ -100,15 +100,15 @@ class _Entry:
 
 
 class JobSampler:
-    def __init__(self, find: Callable[[float], Found], inspection: Inspection, procfs: str) -> None:
+    def __init__(self, find: Callable[[float], FoundJobs], inspection: Inspection, procfs: str) -> None:
         self._procfs = procfs
         self._find = find
         self._inspection = inspection
-        self._source: Source[Found] = Source("jobs")
+        self._source: Source[FoundJobs] = Source("jobs")
         self._entries: dict[tuple[str, str, int], _Entry] = {}
         self._errors = 0
         self._stirred_at = -math.inf
-        self.found: Found | None = None
+        self.found: FoundJobs | None = None
 
     @property
     def may_have_jobs(self) -> bool:

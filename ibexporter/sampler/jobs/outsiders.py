@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ibexporter.inspector.client import Inspector
-from ibexporter.model.workload import Known, Process, Runtime
+from ibexporter.model.workload import KnownProcess, Process, Runtime
 from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
@@ -31,4 +31,4 @@ class OutsiderSampler:
             self.runtimes = {process.pid: process.runtime for process in processes if process.runtime}
 
     def _read(self, pids: Sequence[int]) -> list[Process]:
-        return self._inspector.read(dict.fromkeys(pids, Known()))
+        return self._inspector.read(dict.fromkeys(pids, KnownProcess()))

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from functools import partial
 
 from ibexporter.inspector.client import Inspector
-from ibexporter.model.workload import Known
+from ibexporter.model.workload import KnownProcess
 from ibexporter.sampler.workers import Source, Workers
 
 PATIENCE = 0.2
 
 
-class Claims:
+class PbsTasks:
     def __init__(self, inspector: Inspector) -> None:
         self._inspector = inspector
         self._workers = Workers()
@@ -29,5 +29,5 @@ class Claims:
         return self._known
 
     def _read(self, pid: int) -> str:
-        runtimes = (process.runtime for process in self._inspector.read({pid: Known()}))
+        runtimes = (process.runtime for process in self._inspector.read({pid: KnownProcess()}))
         return next((runtime.environment.get("PBS_JOBID", "") for runtime in runtimes if runtime), "")

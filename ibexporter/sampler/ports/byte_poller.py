@@ -19,7 +19,7 @@ NO_GLANCES = Glances()
 ByteCounters = Sequence[TrafficCounter | None]  # of one port
 
 
-class Glancer:
+class ByteCounterPoller:
     """Glances come from a thread of their own. Whoever else reads the device holds `lock`."""
 
     __slots__ = ("_clock", "_files", "_knows_users", "_ports", "_rows", "lock")

@@ -18,7 +18,7 @@ from ibexporter.model.hardware import Device, DeviceReading, Glances
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Usage, Watch
 from ibexporter.sampler.ports import planes
-from ibexporter.sampler.ports.byte_poller import NO_GLANCES, Glancer
+from ibexporter.sampler.ports.byte_poller import NO_GLANCES, ByteCounterPoller
 from ibexporter.sampler.ports.polling import CounterFiles, Failures
 from ibexporter.sampler.ports.port import Options, PortSampler, SweepTimers
 from ibexporter.sampler.ports.port_files import Location
@@ -31,7 +31,7 @@ DESCRIPTION_INTERVAL, IDLE_DESCRIPTION_INTERVAL = 120, 600
 SETTLING_SECONDS = 2
 
 
-class Request(Record, frozen=True):
+class DeviceRequest(Record, frozen=True):
     count_users: bool = False
     watches: Mapping[str, Watch] = {}
     queue_pairs_per_second: float = 0
@@ -62,7 +62,7 @@ class DeviceSampler:
         self._netlink: RdmaNetlink | None = None
         self._policy: QueryPolicy | None = None
         self._usage: Usage | None = None
-        self.glancer = Glancer(options.clock)
+        self.byte_poller = ByteCounterPoller(options.clock)
 
     def describe_again(self) -> None:
         self._descriptions.expire()
@@ -73,23 +73,23 @@ class DeviceSampler:
             timers.retime(options)
 
     def have_users_changed(self) -> bool:
-        if not self.glancer.lock.acquire(False):
+        if not self.byte_poller.lock.acquire(False):
             return False
         try:
             return bool(self._usage and self._policy and self._policy.is_out_of_date())
         finally:
-            self.glancer.lock.release()
+            self.byte_poller.lock.release()
 
-    def read(self, now: float, request: Request) -> DeviceReading:
-        with self.glancer.lock:
+    def read(self, now: float, request: DeviceRequest) -> DeviceReading:
+        with self.byte_poller.lock:
             # One that is only a moment old would make a false peak.
-            taken = self.glancer.take(before=self._options.clock() - self._options.traffic_interval / 2)
+            taken = self.byte_poller.take(before=self._options.clock() - self._options.traffic_interval / 2)
             glances = dict(zip(self._ports, taken, strict=False))
             self._read_counters(now, request)
             # Bytes, packets and sequence numbers are compared, so they are read together and last.
             reading = self._read_bytes(now, glances)
             knows_users = bool(self._usage) or not request.count_users
-            self.glancer.follow([port.traffic.byte_counters for port in self._ports], knows_users)
+            self.byte_poller.follow([port.traffic.byte_counters for port in self._ports], knows_users)
             if not self._policy:
                 return reading
             return self._policy.complete(
@@ -99,7 +99,7 @@ class DeviceSampler:
                 lambda: [port.traffic.read_packets(now) for port in self._ports],
             )
 
-    def _read_counters(self, now: float, request: Request) -> None:
+    def _read_counters(self, now: float, request: DeviceRequest) -> None:
         self._descriptions.retime(DESCRIPTION_INTERVAL if request.count_users else IDLE_DESCRIPTION_INTERVAL)
         if self._descriptions.due(now) or now >= self._settled_at:
             self._describe(now)

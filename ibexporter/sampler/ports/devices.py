@@ -9,10 +9,10 @@ from ibexporter.kernel.files import as_text
 from ibexporter.kernel.hotplug import Hotplug, list_devices
 from ibexporter.kernel.mounts import Root
 from ibexporter.model.hardware import DeviceReading
-from ibexporter.model.readings import SourceStatus, Wants
+from ibexporter.model.readings import ReadRequests, SourceStatus
 from ibexporter.model.usage import Usage
-from ibexporter.sampler.ports.byte_poller import Glancer
-from ibexporter.sampler.ports.device import SETTLING_SECONDS, DeviceSampler, Request
+from ibexporter.sampler.ports.byte_poller import ByteCounterPoller
+from ibexporter.sampler.ports.device import SETTLING_SECONDS, DeviceRequest, DeviceSampler
 from ibexporter.sampler.ports.port import Options
 from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
@@ -45,7 +45,7 @@ class DeviceSet:
         self._listed: dict[str, int] = {}
         self._devices: dict[str, _Device] = {}
         self._table_reads = Timer(TABLES_INTERVAL)
-        self._glancers: list[Glancer] = []
+        self._pollers: list[ByteCounterPoller] = []
         self._hasty_until = 0.0
         self.present: frozenset[str] = frozenset()
         self.excluded: frozenset[str] = frozenset()
@@ -67,7 +67,9 @@ class DeviceSet:
     def announces_users(self) -> bool:
         return all(device.usage for device in self._devices.values())
 
-    def start(self, workers: Workers, now: float, wants: Wants, has_jobs: bool, jobs_changed: bool) -> None:
+    def start(
+        self, workers: Workers, now: float, wants: ReadRequests, has_jobs: bool, jobs_changed: bool
+    ) -> None:
         # Listing asks nothing of any driver, so it cannot get stuck.
         self._listing.asked_at = now
         self._listing.run(partial(list_devices, self._sysfs))
@@ -80,7 +82,7 @@ class DeviceSet:
         refresh_tables = wants.tables and self._table_reads.due(now)
         for name, device in self._devices.items():
             count_users = has_jobs or name in wants.watches
-            request = Request(
+            request = DeviceRequest(
                 count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps, jobs_changed
             )
             workers.start(device.source, partial(device.sampler.read, now, request), now)
@@ -89,8 +91,8 @@ class DeviceSet:
         return any(device.sampler.have_users_changed() for device in self._devices.values())
 
     def glance(self, is_checked: bool) -> None:
-        for glancer in self._glancers:
-            glancer.glance(is_checked)
+        for byte_poller in self._pollers:
+            byte_poller.glance(is_checked)
 
     def wants_haste(self, now: float) -> bool:
         if any(device.source.busy for device in self._devices.values()):
@@ -134,6 +136,6 @@ class DeviceSet:
                 sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
                 devices[name] = _Device(inode, sampler, Source("device", name))
         self._devices = devices  # in one step, because glances come from another thread
-        self._glancers = [device.sampler.glancer for device in devices.values()]
+        self._pollers = [device.sampler.byte_poller for device in devices.values()]
         self.present = frozenset(devices)
         self.excluded = frozenset(name for name in map(as_text, listed) if not self._selection.wants(name))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.records import MaybePair
 from ibexporter.model.usage import LONGEST_WAIT, Batch, Queries, QueuePair, Usage, Watch
-from ibexporter.sampler.queue_pairs.users import Census, Tracking
+from ibexporter.sampler.queue_pairs.users import DeviceUsers, Tracking
 from ibexporter.sampler.timer import Timer
 
 ROUND_SECONDS = 10
@@ -94,7 +94,7 @@ class _Past:
 class QueryPolicy:
     def __init__(self, tracking: Tracking, process_of: Callable[[int], int]) -> None:
         self._tracking = tracking
-        self._census = Census(tracking, process_of)
+        self._users = DeviceUsers(tracking, process_of)
         self._budget = Budget()
         self._watched = Watched()
         self._past = _Past()
@@ -107,18 +107,18 @@ class QueryPolicy:
     def survey(self, jobs_changed: bool) -> Usage | None:
         """Call this before the ports' bytes are read."""
         try:
-            self._has_changed = self._census.refresh(jobs_changed)
+            self._has_changed = self._users.refresh(jobs_changed)
         except OSError:
             return None
         if self._has_changed:
             self._is_listed = False
             if self._changed_after is None:
                 self._changed_after = self._past.sample
-        return self._census.usage
+        return self._users.usage
 
     def is_out_of_date(self) -> bool:
         try:
-            return self._tracking.resources() != self._census.resources
+            return self._tracking.resources() != self._users.resources
         except OSError:
             return True
 
@@ -134,11 +134,11 @@ class QueryPolicy:
         budget.earn(now, rate / max(1, len(watches)))
         is_new = (watch.processes, watch.kernel) != (watched.watch.processes, watched.watch.kernel)
         if is_new or self._has_changed:
-            watched.choose(watch, self._census.pairs)
+            watched.choose(watch, self._users.pairs)
         watched.watch = watch
         if is_new:
             past.round = past.bytes_at_round = -math.inf
-        if self._census.has_unannounced_modules and rate and self._seldom_listings.due(now):
+        if self._users.has_unannounced_modules and rate and self._seldom_listings.due(now):
             self._list()
         if watch.wants_states and not self._is_listed and rate and budget.credit >= 0:
             self._list()
@@ -162,7 +162,7 @@ class QueryPolicy:
 
     def _is_worth_a_head_start(self) -> bool:
         """The analysis asks a sample later. Where that costs next to nothing, a newcomer is listed at once."""
-        usage, resources = self._census.usage, self._census.resources
+        usage, resources = self._users.usage, self._users.resources
         is_shared = usage is not None and len(usage.users) > 1
         return (
             self._has_changed and is_shared and resources is not None and resources.queue_pairs <= FEW_PAIRS
@@ -175,7 +175,7 @@ class QueryPolicy:
         )
 
     def _round_size(self, now: float) -> int:
-        resources = self._census.resources
+        resources = self._users.resources
         return (
             resources.queue_pairs
             if resources and now < self._only_listings_until
@@ -243,13 +243,13 @@ class QueryPolicy:
 
     def _list(self) -> list[QueuePair] | None:
         watch = self._watched.watch
-        self._budget.credit -= self._census.resources.queue_pairs if self._census.resources else 0
+        self._budget.credit -= self._users.resources.queue_pairs if self._users.resources else 0
         try:
-            pairs = self._census.take_listing(self._tracking.queue_pairs())
+            pairs = self._users.take_listing(self._tracking.queue_pairs())
         except OSError:  # one queue pair that is being destroyed can fail the whole listing
             return None
         self._is_listed = True
-        self._watched.choose(watch, self._census.pairs)
+        self._watched.choose(watch, self._users.pairs)
         return pairs
 
     def _ask(self, now: float, pairs: Sequence[QueuePair]) -> list[QueuePair] | None:
@@ -258,9 +258,9 @@ class QueryPolicy:
         found = []
         for pair in pairs:
             try:
-                found.append(self._census.with_process(self._tracking.queue_pair(pair.port, pair.number)))
+                found.append(self._users.with_process(self._tracking.queue_pair(pair.port, pair.number)))
             except FileNotFoundError:
-                self._census.forget(pair)
+                self._users.forget(pair)
             except OSError:  # before Linux 5.1 there are only listings
                 self._only_listings_until = now + SELDOM_SECONDS
                 return None

@@ -24,7 +24,7 @@ class Tracking(Protocol):
     def queue_pair(self, port: int, number: int) -> QueuePair: ...
 
 
-class Census:
+class DeviceUsers:
     def __init__(self, tracking: Tracking, process_of: Callable[[int], int]) -> None:
         self._tracking = tracking
         self._process_of = cache(process_of)

@@ -7,7 +7,7 @@ from html import escape
 from importlib import resources
 
 from ibexporter.cluster.archive import when
-from ibexporter.cluster.job_history import Moment, Story
+from ibexporter.cluster.job_history import Moment, WholeJob
 from ibexporter.cluster.whole_job import SHORTEST_MOMENT
 from ibexporter.model.verdicts import GRAVITY
 from ibexporter.printable import printable
@@ -32,19 +32,19 @@ def _safe(text: str) -> str:
     return escape(printable(text))
 
 
-def render(story: Story) -> str:
+def render(whole_job: WholeJob) -> str:
     parts = [
-        f'<h1 class="{story.verdict}"><span>{_safe(wording.headline(story))}</span></h1>',
-        _facts(wording.about(story)),
+        f'<h1 class="{whole_job.verdict}"><span>{_safe(wording.headline(whole_job))}</span></h1>',
+        _facts(wording.about(whole_job)),
     ]
-    for (label, title), *rows in wording.explanations(story):
+    for (label, title), *rows in wording.explanations(whole_job):
         parts += [f"<h2>{label}: {_safe(title)}</h2>", _facts(rows)]
-    parts += ["<h2>Verdict over time, and bytes sent by all nodes</h2>", _plot(story.timeline)]
-    parts += map(_table, wording.listings(story, MOST_ROWS))
-    parts.append(f"<p>{wording.all_clear(story)}</p>")
+    parts += ["<h2>Verdict over time, and bytes sent by all nodes</h2>", _plot(whole_job.timeline)]
+    parts += map(_table, wording.listings(whole_job, MOST_ROWS))
+    parts.append(f"<p>{wording.all_clear(whole_job)}</p>")
     style = (resources.files("ibexporter.views.job") / "report.css").read_text()
     return PAGE.format(
-        title=_safe(story.job.array_id or story.job.job_id), style=style, body="\n".join(parts)
+        title=_safe(whole_job.job.array_id or whole_job.job.job_id), style=style, body="\n".join(parts)
     )
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from rich.text import Text
 
 from ibexporter.cluster.archive import DESCRIBING
-from ibexporter.cluster.job_history import Moment, Story
+from ibexporter.cluster.job_history import Moment, WholeJob
 from ibexporter.model.verdicts import GRAVITY
 from ibexporter.views.job import wording
 from ibexporter.views.terminal import VERDICT_STYLES, Terminal, labelled, rate, table, text
@@ -19,14 +19,14 @@ BARS, PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 LETTERS = dict(zip(GRAVITY, "TMRt?L.", strict=True))
 
 
-def show_story(story: Story, file: IO[str], as_json: bool = False) -> None:
+def show_whole_job(whole_job: WholeJob, file: IO[str], as_json: bool = False) -> None:
     terminal = Terminal(file)
     if as_json:
-        terminal.show_json(_flat(story))
+        terminal.show_json(_flat(whole_job))
         return
-    terminal.show(text(wording.headline(story), VERDICT_STYLES.get(story.verdict, "bold")), "")
-    terminal.show(labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in wording.about(story))))
-    for (label, title), *rows in wording.explanations(story):
+    terminal.show(text(wording.headline(whole_job), VERDICT_STYLES.get(whole_job.verdict, "bold")), "")
+    terminal.show(labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in wording.about(whole_job))))
+    for (label, title), *rows in wording.explanations(whole_job):
         terminal.show(
             "",
             labelled(LABEL_WIDTH, (label, text(title, "bold")), *((name, text(fact)) for name, fact in rows)),
@@ -34,10 +34,11 @@ def show_story(story: Story, file: IO[str], as_json: bool = False) -> None:
     terminal.show(
         "",
         labelled(
-            LABEL_WIDTH, *_charts(story.timeline, PLAIN_BARS if terminal.console.options.ascii_only else BARS)
+            LABEL_WIDTH,
+            *_charts(whole_job.timeline, PLAIN_BARS if terminal.console.options.ascii_only else BARS),
         ),
     )
-    for listing in wording.listings(story, MOST_ROWS):
+    for listing in wording.listings(whole_job, MOST_ROWS):
         cells = table(*listing.headers)
         for row in listing.rows:
             cells.add_row(*(text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
@@ -45,7 +46,7 @@ def show_story(story: Story, file: IO[str], as_json: bool = False) -> None:
             listing.left_out
         )
         terminal.show("", text(listing.title, "bold underline"), cells, *more)
-    if clear := wording.all_clear(story):
+    if clear := wording.all_clear(whole_job):
         terminal.show("", clear)
 
 
@@ -79,15 +80,15 @@ def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]
             yield "", text(f"up to {rate(top)} sent by all nodes", "dim")
 
 
-def _flat(story: Story) -> dict[str, object]:
-    job, fields = story.job, asdict(story)
+def _flat(whole_job: WholeJob) -> dict[str, object]:
+    job, fields = whole_job.job, asdict(whole_job)
     del fields["job"]
     lanes = {
         lane: {"transmitted_bytes": sent, "received_bytes": received}
-        for lane, (sent, received) in story.lanes.items()
+        for lane, (sent, received) in whole_job.lanes.items()
     }
     return {
-        "summary": wording.headline(story),
+        "summary": wording.headline(whole_job),
         **{label: getattr(job, label) for label in ("job_id", "cluster", *DESCRIBING)},
         "start": job.start,
         **fields,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.cluster.archive import when
-from ibexporter.cluster.job_history import Cause, Fault, Story, Use
+from ibexporter.cluster.job_history import Cause, Fault, Use, WholeJob
 from ibexporter.model.verdicts import GRAVITY, Verdict
 from ibexporter.printable import few
 from ibexporter.views.terminal import duration, size
@@ -51,24 +51,24 @@ def _count(number: int) -> str:
     return size(number).replace("B", "").strip() if number else ""
 
 
-def headline(story: Story) -> str:
-    job, verdict, total = story.job, story.verdict, len(story.nodes)
-    sentence = f"Job {job.array_id or job.job_id} {DID[verdict][story.ended]}"
-    alike = [node for node in story.nodes if node.verdict is verdict]
+def headline(whole_job: WholeJob) -> str:
+    job, verdict, total = whole_job.job, whole_job.verdict, len(whole_job.nodes)
+    sentence = f"Job {job.array_id or job.job_id} {DID[verdict][whole_job.ended]}"
+    alike = [node for node in whole_job.nodes if node.verdict is verdict]
     if verdict not in (Verdict.LOCAL_ONLY, Verdict.IDLE, Verdict.TCP_BY_DESIGN):
         sentence += (
             f" on {_nodes(total)}" if len(alike) == total else f" on {len(alike):,} of its {_nodes(total)}"
         )
     if verdict in (Verdict.TCP_FALLBACK, Verdict.MIXED):
         sentence += f" for {duration(max(node.seconds_by_verdict[verdict] for node in alike))}"
-        if story.causes and verdict is Verdict.TCP_FALLBACK:
-            cause = story.causes[0]
+        if whole_job.causes and verdict is Verdict.TCP_FALLBACK:
+            cause = whole_job.causes[0]
             where = f" (on {few(cause.nodes)})" if len(cause.nodes) < total else ""
             return f"{sentence}{', probably because' * cause.inferred}: {cause.summary.removesuffix('.')}{where}."
-    elif verdict is Verdict.RDMA and story.rdma.least and story.rdma.mean_use is not None:
-        sentence += f", at {_percent(story.rdma.mean_use)} of its links' rate on average"
-    if story.findings:
-        return f"{sentence}, but on {few(story.findings[0].nodes)}: {story.findings[0].summary}"
+    elif verdict is Verdict.RDMA and whole_job.rdma.least and whole_job.rdma.mean_use is not None:
+        sentence += f", at {_percent(whole_job.rdma.mean_use)} of its links' rate on average"
+    if whole_job.findings:
+        return f"{sentence}, but on {few(whole_job.findings[0].nodes)}: {whole_job.findings[0].summary}"
     return f"{sentence}."
 
 
@@ -84,16 +84,16 @@ def explanation(label: str, cause: Cause) -> list[tuple[str, str]]:
     ]
 
 
-def explanations(story: Story) -> Iterator[list[tuple[str, str]]]:
-    for cause in story.causes[:1]:
+def explanations(whole_job: WholeJob) -> Iterator[list[tuple[str, str]]]:
+    for cause in whole_job.causes[:1]:
         yield explanation("Cause", cause) + [
-            ("Also", f"{c.code} on {few(c.nodes)}") for c in story.causes[1:]
+            ("Also", f"{c.code} on {few(c.nodes)}") for c in whole_job.causes[1:]
         ]
-    yield from (explanation("Finding", finding) for finding in story.findings)
+    yield from (explanation("Finding", finding) for finding in whole_job.findings)
 
 
-def about(story: Story) -> list[tuple[str, str]]:
-    job = story.job
+def about(whole_job: WholeJob) -> list[tuple[str, str]]:
+    job = whole_job.job
     described = {
         "ID": job.job_id if job.array_id else "",
         "name": job.name,
@@ -102,46 +102,46 @@ def about(story: Story) -> list[tuple[str, str]]:
         "partition": job.partition,
         "cluster": job.cluster,
     }
-    until = f"to {when(story.end)}" if story.ended else "and still running"
-    seconds = story.node_seconds
+    until = f"to {when(whole_job.end)}" if whole_job.ended else "and still running"
+    seconds = whole_job.node_seconds
     by_verdict: dict[Verdict, list[str]] = defaultdict(list)
-    for node in story.nodes:
+    for node in whole_job.nodes:
         by_verdict[node.verdict].append(node.node)
     facts = [
         ("Job", ", ".join(f"{label} {value}" for label, value in described.items() if value)),
-        ("Time", f"From {when(job.start)} {until}: {duration(story.end - job.start)}"),
+        ("Time", f"From {when(job.start)} {until}: {duration(whole_job.end - job.start)}"),
         (
             "Verdicts",
             ", ".join(f"{v} {_percent(time / sum(seconds.values()))}" for v, time in seconds.items()),
         ),
         ("Nodes", "; ".join(f"{v} on {few(by_verdict[v])}" for v in GRAVITY if v in by_verdict)),
-        ("Odd node", _odd(story)),
-        ("Held up", _delays(story)),
-        *(("Note", note) for note in (*_gaps(story), *story.notes)),
+        ("Odd node", _odd(whole_job)),
+        ("Held up", _delays(whole_job)),
+        *(("Note", note) for note in (*_gaps(whole_job), *whole_job.notes)),
     ]
     return [(label, fact) for label, fact in facts if fact]
 
 
-def _delays(story: Story) -> str:
-    waited = story.transmit_wait and f"{_count(story.transmit_wait)} ticks of transmit wait"
-    paused = story.pause_seconds and f"{story.pause_seconds:,} s paused"
+def _delays(whole_job: WholeJob) -> str:
+    waited = whole_job.transmit_wait and f"{_count(whole_job.transmit_wait)} ticks of transmit wait"
+    paused = whole_job.pause_seconds and f"{whole_job.pause_seconds:,} s paused"
     return " and ".join(delay for delay in (waited, paused) if delay)
 
 
-def _odd(story: Story) -> str:
-    odd = next((node for node in story.nodes if node.node == story.odd_node), None)
-    usual = statistics.median(node.rdma.least for node in story.nodes) if odd else 0
+def _odd(whole_job: WholeJob) -> str:
+    odd = next((node for node in whole_job.nodes if node.node == whole_job.odd_node), None)
+    usual = statistics.median(node.rdma.least for node in whole_job.nodes) if odd else 0
     return (
         f"{odd.node} moved {size(odd.rdma.least)} over RDMA, and the median node {size(usual)}" if odd else ""
     )
 
 
-def _gaps(story: Story) -> Iterator[str]:
-    if story.simulated:
+def _gaps(whole_job: WholeJob) -> Iterator[str]:
+    if whole_job.simulated:
         yield "This data is simulated."
-    if story.stated_nodes > len(story.nodes):
-        yield f"The job says that it has {_nodes(story.stated_nodes)}. This covers only {len(story.nodes):,}."
-    if partial := [node.node for node in story.nodes if node.partial]:
+    if whole_job.stated_nodes > len(whole_job.nodes):
+        yield f"The job says that it has {_nodes(whole_job.stated_nodes)}. This covers only {len(whole_job.nodes):,}."
+    if partial := [node.node for node in whole_job.nodes if node.partial]:
         yield f"The daemon on {few(partial)} started during the job, so the totals lack what moved while it was away."
 
 
@@ -161,7 +161,7 @@ def _fault(fault: Fault) -> list[str]:
     return [fault.node, fault.port, fault.name, amount]
 
 
-def listings(story: Story, most_rows: int) -> Iterator[Listing]:
+def listings(whole_job: WholeJob, most_rows: int) -> Iterator[Listing]:
     """The nodes that stand out come first."""
 
     def listing(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Listing]:
@@ -169,13 +169,14 @@ def listings(story: Story, most_rows: int) -> Iterator[Listing]:
             yield Listing(title, headers, rows[:most_rows], max(0, len(rows) - most_rows))
 
     headers = (">Sent", ">Received", ">Packets", ">Mean use", ">Peak use")
-    rails = [_use(name, use) for name, use in story.rails.items()]
+    rails = [_use(name, use) for name, use in whole_job.rails.items()]
     yield from listing(
-        "RDMA by rail", ("Rail", *headers), [_use("All", story.rdma), *rails] if len(rails) > 1 else rails
+        "RDMA by rail", ("Rail", *headers), [_use("All", whole_job.rdma), *rails] if len(rails) > 1 else rails
     )
-    main = story.causes[0].code if story.causes else None
+    main = whole_job.causes[0].code if whole_job.causes else None
     nodes = sorted(
-        story.nodes, key=lambda n: (n.cause != main, n.node != story.odd_node, GRAVITY.index(n.verdict))
+        whole_job.nodes,
+        key=lambda n: (n.cause != main, n.node != whole_job.odd_node, GRAVITY.index(n.verdict)),
     )
     rows = [
         [n.node, n.verdict, *cells[1:3], *cells[4:], size(n.tcp_transmitted_bytes)]
@@ -187,22 +188,22 @@ def listings(story: Story, most_rows: int) -> Iterator[Listing]:
     )
     lanes = [
         [f"VL {lane}" if lane.isdecimal() else lane, *map(size, amounts)]
-        for lane, amounts in story.lanes.items()
+        for lane, amounts in whole_job.lanes.items()
     ]
     yield from listing("RDMA by lane, where that is known", ("Lane", ">Sent", ">Received"), lanes)
     yield from listing(
         "Faults and congestion on its links",
         ("Node", "Port", "What", ">How much"),
-        [*map(_fault, story.faults)],
+        [*map(_fault, whole_job.faults)],
     )
     others = [
         [f"Job {n.job_id}" if n.job_id else "Storage", f"{n.nodes:,}", _range(n.bytes, n.possible_bytes)]
-        for n in story.neighbours
+        for n in whole_job.neighbours
     ]
     yield from listing("Who shared its ports", ("Who", ">Nodes", ">Moved meanwhile"), others)
 
 
-def all_clear(story: Story) -> str:
-    quiet = {"had no fault or congestion": not story.faults, "were not shared": not story.neighbours}
-    said = [words for words, holds in quiet.items() if holds and story.rails]
+def all_clear(whole_job: WholeJob) -> str:
+    quiet = {"had no fault or congestion": not whole_job.faults, "were not shared": not whole_job.neighbours}
+    said = [words for words, holds in quiet.items() if holds and whole_job.rails]
     return f"Its links {', and '.join(said)}." if said else ""

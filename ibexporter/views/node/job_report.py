@@ -10,7 +10,7 @@ from ibexporter.analysis.link import lane_use
 from ibexporter.diagnoses.facts import OPERATOR
 from ibexporter.diagnoses.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
 from ibexporter.model.records import RX, TX
-from ibexporter.model.snapshot import UNKNOWN_REASONS, Delays, Finding, JobView, Life, Requested
+from ibexporter.model.snapshot import UNKNOWN_REASONS, Delays, Finding, JobLife, JobView, Requested
 from ibexporter.model.verdicts import Verdict
 from ibexporter.views.node.answers import JobReport
 from ibexporter.views.terminal import VERDICT_STYLES, Terminal, duration, labelled, rate, size, table, text
@@ -102,7 +102,7 @@ def _show_finding(terminal: Terminal, label: str, finding: Finding, is_sure: boo
     terminal.show_commands(finding.commands, LABEL_WIDTH + 2)
 
 
-def _steps(life: Life) -> Table:
+def _steps(life: JobLife) -> Table:
     rows = table("Step", "Verdict", ">Time", ">RDMA", ">Peer TCP", "Cause")
     for step in life.steps:
         verdict = text(step.verdict, VERDICT_STYLES.get(step.verdict, ""))

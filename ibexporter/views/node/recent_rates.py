@@ -28,7 +28,7 @@ class Plots(Record, frozen=True):
     series: dict[str, tuple[list[int | None], list[int | None]]]
 
 
-class Trace:
+class RecentRates:
     """Written by the sampler's thread and read by the event loop."""
 
     def __init__(self) -> None:
