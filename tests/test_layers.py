@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "inspector": "model kernel",
     "diagnoses": "model analysis",
     "analysis": "model diagnoses",
-    "sampler": "model kernel schedulers inspector analysis",
+    "sampler": "model kernel schedulers inspector",
     "metrics": "model diagnoses analysis",
     "cluster": "model diagnoses analysis views",
     "views": "model diagnoses analysis cluster",
@@ -41,6 +41,13 @@ def test_a_package_imports_only_those_before_it(package):
         parts[1] for parts in imports(package) if parts[0] == "ibexporter" and (SOURCE / parts[1]).is_dir()
     }
     assert used - {package} <= set(MAY_IMPORT[package].split())
+
+
+def test_only_the_pipeline_runs_the_analysis_and_the_sampler_does_not_know_it():
+    assert [path.name for path in SOURCE.rglob("*.py") if "import Analyzer" in path.read_text()] == [
+        "pipeline.py"
+    ]
+    assert not any(parts[:2] == ["ibexporter", "pipeline"] for parts in imports("sampler"))
 
 
 def test_every_package_has_its_place():

@@ -49,13 +49,15 @@ def _ask(path: str, question: Question, must_be_there: bool = False) -> Answer |
 def own_snapshots(options: Namespace) -> Iterator[Snapshot]:
     """One each second."""
     from ibexporter.cli.setup import build_setup, start_quiet_logging
+    from ibexporter.pipeline import Pipeline
     from ibexporter.sampler.node import NodeSampler
 
     start_quiet_logging(options)
-    sampler = NodeSampler(build_setup(options, without={"mad", "ethtool"}))
+    setup = build_setup(options, without={"mad", "ethtool"})
+    pipeline = Pipeline(NodeSampler(setup), setup.config)
     while True:
         now = time.monotonic()
-        yield sampler.sample(now)
+        yield pipeline.sample(now)
         time.sleep(max(0, now + 1 - time.monotonic()))
 
 

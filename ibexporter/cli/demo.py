@@ -39,7 +39,9 @@ def main(options: Namespace) -> int:
         tcp = [listeners.listen_tcp(address, index) for address in options.addresses or [f"127.0.0.1:{PORT}"]]
         socket_path = options.socket if options.socket and not index else str(directory / f"{name}.sock")
         sampler = DemoSampler(config, began, index, options.nodes)
-        daemons.append(daemon.Daemon(sampler, config, security, tcp, listeners.listen_unix(socket_path)))
+        daemons.append(
+            daemon.Daemon(sampler.pipeline, config, security, tcp, listeners.listen_unix(socket_path))
+        )
         daemons[-1].recall(sampler.warm_up())
         addresses[name] = listeners.describe(tcp[0])
     (directory / place.URL_FILE).unlink(missing_ok=True)

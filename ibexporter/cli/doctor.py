@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from ibexporter.cli import asking, checks
 from ibexporter.cli.setup import build_setup, start_quiet_logging
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.views.node.answers import Question
 from ibexporter.views.terminal import Terminal, labelled, text
@@ -19,7 +20,7 @@ def main(options: Namespace) -> int:
     start_quiet_logging(options)
     # What counts is what this process sees: in a container, that is less than the daemon does.
     setup = build_setup(options, without={"hardware", "mad", "ethtool", "jobs", "tcp"})
-    snapshot = NodeSampler(setup).sample(time.monotonic())
+    snapshot = Pipeline(NodeSampler(setup), setup.config).sample(time.monotonic())
     answer = asking.ask_daemon(Question("node"), options)
     daemon = answer.node if answer else None
     found = list(checks.ports(snapshot, daemon.ports if daemon else ()))

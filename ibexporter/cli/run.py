@@ -17,6 +17,7 @@ from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
 from ibexporter.model.snapshot import JobState, JobView, Snapshot
 from ibexporter.model.verdicts import Verdict
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.loop import SamplingLoop
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.schedulers.command import CommandFinder
@@ -49,9 +50,10 @@ def main(options: Namespace) -> int:
     finder = CommandFinder(setup.procfs.path, root, name, command, is_slurm_task=launcher == "slurmstepd")
     child = Child(command)
     sampler = NodeSampler(setup, finder.find)
-    sampler.sample(time.monotonic())
+    pipeline = Pipeline(sampler, setup.config)
+    pipeline.sample(time.monotonic())
     # Nothing announces the command's ranks, so every sample that may be taken is needed.
-    sampling = SamplingLoop(sampler, setup.config, lambda snapshot: None, needed_at=time.monotonic)
+    sampling = SamplingLoop(pipeline, setup.config, lambda snapshot: None, needed_at=time.monotonic)
     if not child.start():
         return exit_like(child.wait())
     finder.is_running = True
@@ -63,7 +65,7 @@ def main(options: Namespace) -> int:
     finder.is_running = False
     sampler.hurry()
     try:
-        snapshot = sampler.sample(time.monotonic())
+        snapshot = pipeline.sample(time.monotonic())
         job = _outcome(snapshot, name)
         if status == 0 and options.fail_on_fallback and job.life.verdict is Verdict.TCP_FALLBACK:
             status = 1

@@ -7,6 +7,7 @@ from ibexporter import listeners
 from ibexporter.cli.main import DEFAULT_SOCKET, PORT
 from ibexporter.cli.setup import build_setup, load_config, start_logging
 from ibexporter.errors import UsageError
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.serve.security import Security
 
@@ -31,6 +32,7 @@ def main(options: Namespace) -> int:
         except UsageError as error:
             log.info("%s; `job` and `top` will sample for themselves", error)
     daemon.run(
-        [daemon.Daemon(NodeSampler(setup), setup.config, security, tcp, unix)], lambda: load_config(options)
+        [daemon.Daemon(Pipeline(NodeSampler(setup), setup.config), setup.config, security, tcp, unix)],
+        lambda: load_config(options),
     )
     return 0

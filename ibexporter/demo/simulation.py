@@ -10,16 +10,16 @@ from itertools import count
 from msgspec.structs import replace
 
 from ibexporter import config
-from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.demo.adapter import RETRIES, Carrier, SimulatedAdapter
 from ibexporter.demo.flows import Flow
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortInfo, PortReading
 from ibexporter.model.networking import Address, NetworkReading, Socket
-from ibexporter.model.readings import Readings
+from ibexporter.model.readings import Pace, Readings, ReadRequests
 from ibexporter.model.snapshot import JobView, Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Activity, Hints, JobActivity, JobReading, Process, Runtime
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.queue_pairs.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
@@ -98,9 +98,12 @@ class _Sampled:
 
 
 class Simulation:
-    def __init__(self, seed: int = 0, settings: config.Config | None = None, now: float = 1000) -> None:
+    def __init__(
+        self, seed: int = 0, settings: config.Config | None = None, now: float = 1000, node: str = ""
+    ) -> None:
         self._settings = settings or config.Config()
-        self._analyzer = Analyzer(self._settings.peers)
+        self.pipeline = Pipeline(self, self._settings, node)
+        self._requests = ReadRequests()
         self._sampled: list[_Sampled] = []
         self._pids = count(SERVICE_PID + 1)
         self.chance = random.Random(seed)
@@ -108,7 +111,10 @@ class Simulation:
         self.jobs: dict[str, SimulatedJob] = {}
         self.service = Runtime(mapped=VERBS)  # what the one process outside any job runs
         self.names = {LOCAL: "gpu01-ib", PEER: "gpu02-ib"}
-        self.snapshot = Snapshot()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.pipeline.snapshot
 
     @property
     def adapters(self) -> list[SimulatedAdapter]:
@@ -116,7 +122,7 @@ class Simulation:
 
     @property
     def finished(self) -> list[JobView]:
-        return self._analyzer.finished
+        return self.pipeline.finished
 
     def plug_in(self, device: Device, info: PortInfo, link: Link) -> SimulatedAdapter:
         adapter = SimulatedAdapter(device, info, link, Carrier(info, self.now))
@@ -188,7 +194,7 @@ class Simulation:
         devices = [reading for sampled in self._sampled if (reading := self._read(sampled))]
         for job in self.jobs.values():
             job.run(seconds)
-        wanted = self._analyzer.wants.activities
+        wanted = self._requests.activities
         sockets = [job.socket(seconds) for job in self.jobs.values() if job.tcp_rate or job.tcp_bytes]
         network = NetworkReading(self.now, {LOCAL: Address("ib0", True, SUBNET)}, sockets, frozenset(), [])
         return Readings(
@@ -200,7 +206,7 @@ class Simulation:
             activities={
                 job_id: job.activity(self.now) for job_id, job in self.jobs.items() if job_id in wanted
             },
-            outsiders=dict.fromkeys(self._analyzer.wants.outsiders & {SERVICE_PID}, self.service),
+            outsiders=dict.fromkeys(self._requests.outsiders & {SERVICE_PID}, self.service),
             networks={NETWORK: network},
             own_network=NETWORK,
             names=self.names,
@@ -208,15 +214,30 @@ class Simulation:
         )
 
     def tick(self, seconds: float = 1) -> Snapshot:
-        self.snapshot = self._analyzer.update(self.observe(seconds))
-        return self.snapshot
+        return self.pipeline.sample(self.now + seconds)
+
+    def read(self, now: float, requests: ReadRequests) -> Readings:
+        self._requests = requests
+        return self.observe(now - self.now)
+
+    def pace(self, now: float, requests: ReadRequests) -> Pace:
+        return Pace(1, "the node is simulated")
+
+    def has_news(self, now: float) -> bool:
+        return False
+
+    def glance(self, is_checked: bool) -> None:
+        """The simulation moves in whole samples."""
+
+    def reconfigure(self, config: config.Config) -> None:
+        """The simulation keeps the budget that it started with."""
 
     def _read(self, sampled: _Sampled) -> DeviceReading | None:
         """A reading that takes longer than a sample is handed in late."""
-        adapter, watches = sampled.adapter, self._analyzer.wants.watches
+        adapter, watches = sampled.adapter, self._requests.watches
         if not sampled.unfinished:
             adapter.carrier.advance(self.now, adapter.link)
-            if adapter.device.name in self._analyzer.wants.sweeps:
+            if adapter.device.name in self._requests.sweeps:
                 sampled.sweeps.expire()
             if sampled.sweeps.due(self.now):
                 sampled.slow_counters = self.slow_counters(adapter)

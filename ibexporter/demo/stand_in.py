@@ -13,7 +13,7 @@ from ibexporter.demo.flows import Flow, FlowKind
 from ibexporter.demo.simulation import LOCAL, PEER, Simulation
 from ibexporter.demo.templates import GB, TEMPLATES, WARM_UP_SECONDS, Template, running
 from ibexporter.model.counters import Counter
-from ibexporter.model.readings import OwnProcess, Readings, SourceStatus
+from ibexporter.model.readings import OwnProcess, Readings, ReadRequests, SourceStatus
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.model.usage import Outsider
 from ibexporter.model.workload import Hints, Runtime
@@ -27,7 +27,7 @@ class DemoSampler(Simulation):
     """The first node has a sick link."""
 
     def __init__(self, config: Config, began: float, index: int = 0, cluster_size: int = 1) -> None:
-        super().__init__(index, config, began - WARM_UP_SECONDS - 1)
+        super().__init__(index, config, began - WARM_UP_SECONDS - 1, node_name(index))
         self._began, self._index, self._cluster_size = began, index, cluster_size
         self._clock_offset = time.time() - time.monotonic()
         self._process = OwnProcess(self.now + self._clock_offset)
@@ -55,20 +55,11 @@ class DemoSampler(Simulation):
     def warm_up(self) -> Iterator[Snapshot]:
         return (self.sample(self._began - ago) for ago in range(WARM_UP_SECONDS, 0, -1))
 
-    def pause(self, now: float) -> float:
-        return 1
-
-    def has_news(self, now: float) -> bool:
-        return False
-
-    def glance(self, is_checked: bool) -> None:
-        """The simulation moves in whole samples."""
-
-    def reconfigure(self, config: Config) -> None:
-        self._analyzer.reconfigure(config.peers)
-
     def sample(self, now: float) -> Snapshot:
-        snapshot, seconds = self.tick(now - self.now), now - self._began
+        return self.pipeline.sample(now)
+
+    def read(self, now: float, requests: ReadRequests) -> Readings:
+        readings, seconds = super().read(now, requests), now - self._began
         due = {job: t for job, t in running(seconds) if self._index in t.nodes(self._cluster_size)}
         for job_id in self.jobs.keys() - due.keys():
             self.end_job(job_id)
@@ -79,7 +70,7 @@ class DemoSampler(Simulation):
             for flow in self._flows[job_id] if seconds >= template.stalls else ():
                 flow.sends = flow.receives = 0
         self._ipoib.sends = self._ipoib.receives = sum(job.tcp_rate for job in self.jobs.values())
-        return replace(snapshot, node=node_name(self._index))
+        return readings
 
     def observe(self, seconds: float) -> Readings:
         devices = (SourceStatus("device", adapter.device.name) for adapter in self.adapters)

@@ -56,3 +56,10 @@ class ReadRequests(Record, frozen=True):
     pause: float = math.inf  # the longest that the next sample should wait
     socket_pause: float = 0  # the shortest that the next reading of the sockets need wait
     activities: frozenset[str] = frozenset()  # the jobs whose processes' activity should be read
+
+
+class Pace(Record, frozen=True):
+    """How long the next sample can wait, unless a job or a user of a device comes or goes."""
+
+    seconds: float
+    reason: str  # This completes "because ...".

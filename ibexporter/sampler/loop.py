@@ -13,19 +13,22 @@ from functools import partial
 from typing import Protocol
 
 from ibexporter.config import Config
-from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.model.readings import Pace
+from ibexporter.model.snapshot import Snapshot
 from ibexporter.sampler.workers import Source, Workers
 
 log = logging.getLogger(__name__)
 
-SHORTEST_PAUSE = 1.0
+# Sampling more often would cost CPU time and firmware commands, and polling already catches bursts.
+SHORTEST_PAUSE_SECONDS = 1.0
 
 
-class Sampler(Protocol):
-    @property
-    def finished(self) -> list[JobView]: ...
+class LoopTarget(Protocol):
+    """The loop drives a `Pipeline` through these, and so need not import the analysis."""
+
+    pace: Pace
+
     def sample(self, now: float) -> Snapshot: ...
-    def pause(self, now: float) -> float: ...
     def has_news(self, now: float) -> bool: ...
     def glance(self, is_checked: bool) -> None: ...
     def reconfigure(self, config: Config) -> None: ...
@@ -34,20 +37,20 @@ class Sampler(Protocol):
 class SamplingLoop:
     def __init__(
         self,
-        sampler: Sampler,
+        pipeline: LoopTarget,
         config: Config,
         publish: Callable[[Snapshot], None],
         needed_at: Callable[[], float],
     ) -> None:
         """`needed_at` says when the snapshots' readers want the next one."""
-        self._sampler = sampler
+        self._pipeline = pipeline
         self._config = config
         self._publish = publish
         self._needed_at = needed_at
         self._new_configs: deque[Config] = deque(maxlen=1)
-        self._pollers = Workers()  # a glance can hang, like any read
+        self._pollers = Workers()  # A glance can hang, like any read.
         self._alarm = threading.Event()
-        self._rest: object = None  # stands for the time between two samples, while it lasts
+        self._rest: object = None  # Each rest has its own token, by which a late glance sees that it is over.
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
 
@@ -72,17 +75,17 @@ class SamplingLoop:
         while not self._is_stopping:
             now = time.monotonic()
             # Counting from when it was due keeps the beat steady.
-            beat = due if 0 <= now - due < SHORTEST_PAUSE / 2 else now
+            beat = due if 0 <= now - due < SHORTEST_PAUSE_SECONDS / 2 else now
             try:
                 if self._new_configs:
                     self._config = self._new_configs.pop()
-                    self._sampler.reconfigure(self._config)
-                self._publish(self._sampler.sample(now))
-                due = min(beat + self._sampler.pause(now), self._needed_at())
+                    self._pipeline.reconfigure(self._config)
+                self._publish(self._pipeline.sample(now))
+                due = min(beat + self._pipeline.pace.seconds, self._needed_at())
             except Exception:
                 log.exception("sampling failed")
                 due = now
-            due = max(due, beat + SHORTEST_PAUSE, time.monotonic() + SHORTEST_PAUSE / 4)
+            due = max(due, beat + SHORTEST_PAUSE_SECONDS, time.monotonic() + SHORTEST_PAUSE_SECONDS / 4)
             self._rest_between(beat, due)
 
     def _rest_between(self, start: float, end: float) -> None:
@@ -101,15 +104,15 @@ class SamplingLoop:
         self._rest = None
 
     def _glance(self, rest: object, times: list[float], each_second: int) -> None:
-        step = times[1] - times[0] if len(times) > 1 else SHORTEST_PAUSE
+        step = times[1] - times[0] if len(times) > 1 else SHORTEST_PAUSE_SECONDS
         for number, at in enumerate(times, start=1):
             if (wait := at - time.monotonic()) < -step / 2:
-                continue  # it would come too close to the next
+                continue  # This glance would come too close to the next.
             time.sleep(max(wait, 0))
             if self._rest is not rest:
                 return
             is_checked = not number % each_second
-            if is_checked and self._sampler.has_news(at):
+            if is_checked and self._pipeline.has_news(at):
                 self._alarm.set()
                 return
-            self._sampler.glance(is_checked)
+            self._pipeline.glance(is_checked)

@@ -1,17 +1,14 @@
-"""Takes one sample of the whole node."""
+"""Reads the whole node: the analysis's `ReadRequests` go in, and `Readings` come out."""
 
-import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ibexporter.analysis.analyzer import Analyzer
 from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
-from ibexporter.model.readings import Readings
-from ibexporter.model.snapshot import JobView, Snapshot
+from ibexporter.model.readings import Pace, Readings, ReadRequests
 from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.jobs.finder import JobFinder
 from ibexporter.sampler.jobs.inspection import Inspection
@@ -20,19 +17,21 @@ from ibexporter.sampler.jobs.names import NameSampler
 from ibexporter.sampler.jobs.outsiders import OutsiderSampler
 from ibexporter.sampler.jobs.pods import PodWatch
 from ibexporter.sampler.jobs.sockets import SocketSampler
-from ibexporter.sampler.loop import SHORTEST_PAUSE
+from ibexporter.sampler.loop import SHORTEST_PAUSE_SECONDS
 from ibexporter.sampler.own_process import OwnProcessReader
 from ibexporter.sampler.ports.devices import DeviceSet
 from ibexporter.sampler.ports.port import Options
 from ibexporter.sampler.workers import Workers
 from ibexporter.schedulers.base import FoundJobs
 
-log = logging.getLogger(__name__)
-
-# How long a sample waits for its reads. The first has everything to open, and nothing to show meanwhile.
-PATIENCE, FIRST_PATIENCE = 0.4, 3
-# The longest time between two samples: with no jobs, and with pods or cgroups that may yet become one.
-IDLE_PAUSE, UNSEEN_JOBS_PAUSE = 15, 3
+# A sample waits this long for each group of reads. One that takes longer is handed in with a later sample.
+READ_TIMEOUT_SECONDS = 0.4
+# The first sample has every file to open, and there is nothing to show until it is done.
+FIRST_READ_TIMEOUT_SECONDS = 3
+# With no jobs only the ports' counters change, and their bytes are polled between samples.
+IDLE_PAUSE_SECONDS = 15
+# Nothing announces that a pod or cgroup has become a job, so this trades CPU time against seeing it late.
+UNSHOWN_JOBS_PAUSE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -64,30 +63,33 @@ class NodeSampler:
         self._outsiders = OutsiderSampler(inspector)
         self._activities = ActivitySampler(inspector)
         self._own_process = OwnProcessReader()
-        self._analyzer = Analyzer(config.peers)
-        self._patience: float = FIRST_PATIENCE
-
-    @property
-    def finished(self) -> list[JobView]:
-        return self._analyzer.finished
+        self.read_timeout_seconds: float = FIRST_READ_TIMEOUT_SECONDS  # This holds for the next sample only.
 
     def reconfigure(self, config: Config) -> None:
-        """Between two samples. Everything that has been counted stays."""
+        """This must be called between two samples. Everything that has been counted stays."""
         if config.kubernetes != self._pods.settings:
             self._pods = self._pods.succeeded_by(config.kubernetes)
         self._sampling = config.sampling
         self._devices.reconfigure(config, self._options(config))
         self._inspection.settings, self._finder = config, self._make_finder(config)
         self._jobs.read_all_again()
-        self._analyzer.reconfigure(config.peers)
 
-    def pause(self, now: float) -> float:
-        """How long the next sample can wait, if glances find no news."""
-        wants = self._analyzer.wants
-        if wants.names or self._jobs.wants_haste(now) or self._devices.wants_haste(now):
-            return SHORTEST_PAUSE
-        pause = UNSEEN_JOBS_PAUSE if self._jobs.has_unshown_jobs else IDLE_PAUSE
-        return max(SHORTEST_PAUSE, min(pause, wants.pause, self._sampling.counters_seconds))
+    def pace(self, now: float, requests: ReadRequests) -> Pace:
+        if requests.names:
+            return Pace(SHORTEST_PAUSE_SECONDS, "peers' names are being looked up")
+        if self._jobs.wants_haste(now):
+            return Pace(SHORTEST_PAUSE_SECONDS, "a job is starting or changing")
+        if self._devices.wants_haste(now):
+            return Pace(SHORTEST_PAUSE_SECONDS, "a device is changing or still being read")
+        limits = {
+            "nothing asks for more": IDLE_PAUSE_SECONDS,
+            "sampling.counters_seconds says so": self._sampling.counters_seconds,
+            "queue pairs are followed" if requests.watches else "jobs are analysed": requests.pause,
+        }
+        if self._jobs.has_unshown_jobs:
+            limits["a pod or cgroup may yet become a job"] = UNSHOWN_JOBS_PAUSE_SECONDS
+        reason = min(limits, key=limits.__getitem__)
+        return Pace(max(SHORTEST_PAUSE_SECONDS, limits[reason]), reason)
 
     def has_news(self, now: float) -> bool:
         """Whether a job, a step or a user of a device has come or gone since the last sample."""
@@ -98,27 +100,26 @@ class NodeSampler:
     def glance(self, is_checked: bool) -> None:
         self._devices.glance(is_checked)
 
-    def sample(self, now: float, patience: float | None = None) -> Snapshot:
-        patience, self._patience = patience or self._patience, PATIENCE
+    def read(self, now: float, requests: ReadRequests) -> Readings:
+        timeout, self.read_timeout_seconds = self.read_timeout_seconds, READ_TIMEOUT_SECONDS
         workers, devices, jobs, sockets = self._workers, self._devices, self._jobs, self._sockets
-        wants = self._analyzer.wants
-        readings = devices.collect()  # those that outlasted the last sample come first
+        readings = devices.collect()  # Reads that outlasted the last sample come first.
         jobs.collect(now)
         # The ports' users are surveyed only while there are jobs, and a job's first bytes need that survey.
         finds_jobs_first = not jobs.may_have_jobs
         if finds_jobs_first:
             jobs.start(workers, now)
-            workers.wait(patience)
+            workers.wait(timeout)
             jobs.collect(now)
-        devices.start(workers, now, wants, jobs.may_have_jobs, jobs.wants_haste(now))
-        socket_pause = 0 if jobs.wants_haste(now) else wants.socket_pause
+        devices.start(workers, now, requests, jobs.may_have_jobs, jobs.wants_haste(now))
+        socket_pause = 0 if jobs.wants_haste(now) else requests.socket_pause
         if not finds_jobs_first:
             jobs.start(workers, now)
         sockets.start(workers, now, jobs.may_show_jobs, socket_pause)
-        self._outsiders.start(workers, now, wants.outsiders)
-        self._activities.start(workers, now, jobs.members(wants.activities))
-        self._names.start(workers, now, wants.names)
-        workers.wait(patience)
+        self._outsiders.start(workers, now, requests.outsiders)
+        self._activities.start(workers, now, jobs.members(requests.activities))
+        self._names.start(workers, now, requests.names)
+        workers.wait(timeout)
         readings += devices.collect()
         jobs.collect(now)
         fresh = sockets.collect()
@@ -130,7 +131,7 @@ class NodeSampler:
         jobs.adopt(devices.new_users)
         devices.users_changed, devices.new_users, sockets.new_sockets = False, set(), []
         jobs.start_inspections(workers, now)
-        workers.wait(patience)
+        workers.wait(timeout)
         job_readings = jobs.readings(now)
         found = jobs.found or FoundJobs()
         networks = {network: fresh.get(network) for network in sockets.follow(job_readings, now)}
@@ -142,28 +143,23 @@ class NodeSampler:
             self._names.status(now),
             *self._pods.statuses(any(job.pods for job in job_readings)),
         ]
-        snapshot = self._analyzer.update(
-            Readings(
-                time=now,
-                wall_time=time.time(),
-                devices=readings,
-                present=devices.present,
-                excluded=devices.excluded,
-                jobs=job_readings,
-                outsiders=self._outsiders.runtimes,
-                activities=self._activities.collect(),
-                networks=networks,
-                own_network=sockets.own_network,
-                names=self._names.names,
-                sources=sources,
-                unrecognised=found.unrecognised,
-                jobs_over_limit=found.over_limit,
-                process=self._own_process.read(),
-            )
+        return Readings(
+            time=now,
+            wall_time=time.time(),
+            devices=readings,
+            present=devices.present,
+            excluded=devices.excluded,
+            jobs=job_readings,
+            outsiders=self._outsiders.runtimes,
+            activities=self._activities.collect(),
+            networks=networks,
+            own_network=sockets.own_network,
+            names=self._names.names,
+            sources=sources,
+            unrecognised=found.unrecognised,
+            jobs_over_limit=found.over_limit,
+            process=self._own_process.read(),
         )
-        for job_id, error in self._analyzer.failures.new.items():
-            log.error("cannot analyse job %r", job_id, exc_info=error)
-        return snapshot
 
     def hurry(self) -> None:
         """Has the next sample read the sockets, however many there are."""

@@ -1,4 +1,4 @@
-"""Wires the sampler to the listeners, and runs until told to stop."""
+"""Wires the pipeline to the listeners, and runs until told to stop."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,6 @@ import os
 import resource
 import signal
 import socket
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -21,7 +20,8 @@ from ibexporter.errors import UsageError
 from ibexporter.metrics.store import FRESH_SECONDS, Store
 from ibexporter.model.records import RX, TX
 from ibexporter.model.snapshot import JobView, Snapshot
-from ibexporter.sampler.loop import Sampler, SamplingLoop
+from ibexporter.pipeline import Pipeline
+from ibexporter.sampler.loop import SamplingLoop
 from ibexporter.serve.http import UNHEALTHY_SECONDS, HttpServer
 from ibexporter.serve.local import LocalServer
 from ibexporter.serve.security import Security
@@ -69,15 +69,15 @@ def run(daemons: Sequence["Daemon"], load_config: Callable[[], Config]) -> None:
 class Daemon:
     def __init__(
         self,
-        sampler: Sampler,
+        pipeline: Pipeline,
         config: Config,
         security: Security | None,
         tcp: Sequence[socket.socket],
         unix: socket.socket | None,
     ) -> None:
-        self._sampler = sampler
+        self._pipeline = pipeline
         self._store = Store(config.jobs.labels)
-        self._sampling = SamplingLoop(sampler, config, self._publish, self._store.needed_at)
+        self._sampling = SamplingLoop(pipeline, config, self._publish, self._store.needed_at)
         self._sampled = asyncio.Event()
         self._on_next_sample: Callable[[], object] | None = None
         self._has_refused_config = False
@@ -154,7 +154,7 @@ class Daemon:
                     http.drop_connections()
 
     def _publish(self, snapshot: Snapshot) -> None:
-        self._trace.add(snapshot, self._sampler.pause(time.monotonic()))
+        self._trace.add(snapshot, self._pipeline.pace.seconds)
         self._store.publish(
             replace(snapshot, has_refused_config=True) if self._has_refused_config else snapshot
         )
@@ -169,7 +169,7 @@ class Daemon:
             self._devices = devices
             found = "simulated devices" if snapshot.simulated else "RDMA devices"
             log.info(f"{found}: %s" if devices else "found no RDMA adapter%s", ", ".join(devices))
-        for job in self._sampler.finished:
+        for job in self._pipeline.finished:
             log.info("job ended %s", json.dumps(_summary(job, self._store.job_labels)))
 
 

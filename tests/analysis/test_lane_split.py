@@ -172,7 +172,7 @@ def test_jobs_are_forgotten_on_a_port_whose_lanes_are_never_read():
         node.flow(job, GB)
         node.run(2).end_job(job)
         node.tick(600)
-    (ledger,) = node._analyzer._attribution._ledgers.values()
+    (ledger,) = node.pipeline.analyzer._attribution._ledgers.values()
     assert sum(len(period.given) for period in ledger._lanes._periods) < 10
 
 

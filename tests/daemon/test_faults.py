@@ -235,7 +235,7 @@ def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, nod
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(part, method, lambda *_: 1 / 0)
         node.tick()
-    announced = [job.state.id for _ in range(6) if node.tick() for job in node.sampler.finished]
+    announced = [job.state.id for _ in range(6) if node.tick() for job in node.pipeline.finished]
     metrics = node.tick()
     assert (metrics.labels("ib_job_info", "job_id"), announced) == ({"0", "3"}, ["1", "2"])
     assert [s.value for s in metrics.find("ib_job_rdma_transmitted_bytes_total")] == [4000] * 3

@@ -18,6 +18,7 @@ from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.mounts import Root
 from ibexporter.metrics.exposition import TEXT, Encoder
 from ibexporter.model.workload import Process
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.jobs import inspection
 from ibexporter.sampler.node import NodeSampler, Setup
 from ibexporter.schedulers.base import FoundJobs, Job
@@ -161,11 +162,13 @@ def test_15_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monkey
     sampler = NodeSampler(
         Setup(Root(tree.sys), Root(tree.proc), COLLECTORS, Config(), clock=lambda: now), find
     )
+    pipeline = Pipeline(sampler, Config())
     encoder, sizes, finished = Encoder(TEXT, ()), [], 0
     for now in range(1000, 1505):
         port.move(4000)
-        snapshot = sampler.sample(now, patience=60)
-        finished += len(sampler.finished)
+        sampler.read_timeout_seconds = 60
+        snapshot = pipeline.sample(now)
+        finished += len(pipeline.finished)
         if now % 100 == 0:
             series = encoder.encode(snapshot, compress=False).count(b"\n")
             gc.collect()

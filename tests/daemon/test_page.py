@@ -24,13 +24,13 @@ PAUSABLE = """
 import signal, sys, time
 from ibexporter.cli.main import main
 from ibexporter.demo.stand_in import DemoSampler
-paused, sample = [], DemoSampler.sample
+paused, read = [], DemoSampler.read
 signal.signal(signal.SIGUSR1, lambda *_: paused.pop() if paused else paused.append(1))
-def slow(self, now):
+def slow(self, *arguments):
     while paused:
         time.sleep(0.1)
-    return sample(self, now)
-DemoSampler.sample = slow
+    return read(self, *arguments)
+DemoSampler.read = slow
 main(sys.argv[1:])
 """
 

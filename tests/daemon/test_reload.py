@@ -52,7 +52,7 @@ def test_a_new_pace_takes_effect_at_once(tree, node):
     node.config = {"sampling": {"counters_seconds": 3600}}
     node.tick(times=3)
     port.counters(symbol_error=5)
-    node.sampler.reconfigure(
+    node.pipeline.reconfigure(
         msgspec.convert({"sampling": {"counters_seconds": 1, "quiet_counters_seconds": 1}}, Config)
     )
     assert node.tick().value("ib_symbol_error_total") == 5

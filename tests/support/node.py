@@ -6,6 +6,7 @@ from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.kernel.mounts import Root
 from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder
+from ibexporter.pipeline import Pipeline
 from ibexporter.sampler import node
 from tests.support.scrape import Metrics
 
@@ -32,9 +33,11 @@ class Node:
                 clock=lambda: self.now,
             )
             self.sampler = node.NodeSampler(setup)
+            self.pipeline = Pipeline(self.sampler, config)
             self._encoders = {form: Encoder(form, config.jobs.labels) for form in (TEXT, OPENMETRICS)}
         self.now += seconds
-        self.snapshot = self.sampler.sample(self.now, self.patience)
+        self.sampler.read_timeout_seconds = self.patience
+        self.snapshot = self.pipeline.sample(self.now)
         return self.snapshot
 
     def pass_second(self):
@@ -48,7 +51,7 @@ class Node:
 
     @property
     def pause(self):
-        return self.sampler.pause(self.now)
+        return self.sampler.pace(self.now, self.pipeline.analyzer.wants).seconds
 
     def tick(self, seconds=1, times=1):
         for _ in range(times):

@@ -68,7 +68,7 @@ class Node(Simulation):
 
     def restart(self):
         """The daemon does, and the jobs go on."""
-        self._analyzer = Analyzer(self._settings.peers)
+        self.pipeline.analyzer = Analyzer(self._settings.peers)
         for job in self.jobs.values():
             job.reading = msgspec.structs.replace(job.reading, predates=True)
 
