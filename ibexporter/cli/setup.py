@@ -5,6 +5,7 @@ import os
 from argparse import Namespace
 from collections.abc import Collection
 
+from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.errors import UsageError
@@ -51,5 +52,11 @@ def build_setup(options: Namespace, without: Collection[str] = ()) -> Setup:
         )
     collectors = frozenset(name for name in COLLECTORS if getattr(options, name) and name not in without)
     return Setup(
-        Root(options.sysfs), Root(options.procfs), collectors, config, options.inspector, options.umad
+        Root(options.sysfs),
+        Root(options.procfs),
+        collectors,
+        config,
+        may_use_fabric,
+        options.inspector,
+        options.umad,
     )

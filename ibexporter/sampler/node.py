@@ -1,7 +1,7 @@
 """Reads the whole node: the analysis's `ReadRequests` go in, and `Readings` come out."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ibexporter.config import Config
@@ -9,6 +9,7 @@ from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
 from ibexporter.model.readings import Pace, Readings, ReadRequests
+from ibexporter.model.workload import Process
 from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.jobs.finder import JobFinder
 from ibexporter.sampler.jobs.inspection import Inspection
@@ -40,6 +41,8 @@ class Setup:
     procfs: Root
     collectors: Collection[str]
     config: Config
+    # A pod or cgroup counts as a job only once this holds. The sampler itself knows no MPI or NCCL.
+    may_use_fabric: Callable[[Sequence[Process]], bool]
     inspector_socket: str = ""
     umad_socket: str = ""
     clock: Callable[[], float] = time.monotonic
@@ -57,7 +60,9 @@ class NodeSampler:
         self._workers = Workers()
         self._devices = DeviceSet(setup.sysfs, setup.procfs, config, self._options(config))
         self._finder = None if find_jobs else self._make_finder(config)
-        self._jobs = JobSampler(find_jobs or self._find, self._inspection, setup.procfs.path)
+        self._jobs = JobSampler(
+            find_jobs or self._find, self._inspection, setup.procfs.path, setup.may_use_fabric
+        )
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
         self._outsiders = OutsiderSampler(inspector)

@@ -1,14 +1,13 @@
 """Keeps the list of jobs, and decides when each is worth reading again."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.kernel.procfs import read_cgroups
 from ibexporter.model.networking import Socket
 from ibexporter.model.readings import SourceStatus
@@ -100,7 +99,14 @@ class _Entry:
 
 
 class JobSampler:
-    def __init__(self, find: Callable[[float], FoundJobs], inspection: Inspection, procfs: str) -> None:
+    def __init__(
+        self,
+        find: Callable[[float], FoundJobs],
+        inspection: Inspection,
+        procfs: str,
+        may_use_fabric: Callable[[Sequence[Process]], bool],
+    ) -> None:
+        self._may_use_fabric = may_use_fabric
         self._procfs = procfs
         self._find = find
         self._inspection = inspection
@@ -248,7 +254,7 @@ class JobSampler:
             if reading and reading != entry.reading:
                 self._errors += reading.obstacle == "inspector_unreachable"
                 entry.reading = replace(reading, id=entry.reading.id or reading.id)
-                entry.is_shown = entry.is_shown or may_use_fabric(reading.processes)
+                entry.is_shown = entry.is_shown or self._may_use_fabric(reading.processes)
 
 
 def _may_be_own(job: JobReading, sockets: Collection[Socket]) -> list[Socket]:
