@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ibexporter import config
 from ibexporter.analysis.attribution import Attribution
 from ibexporter.analysis.failures import JobFailures
+from ibexporter.analysis.job.changes import ChangeDetector, JobChange
 from ibexporter.analysis.job.tracker import JobTracker, NodeView
 from ibexporter.analysis.job_findings import JobFindings
 from ibexporter.analysis.link.inventory import DeviceTable
@@ -41,6 +42,10 @@ class Analyzer:
         self._have_jobs_changed = False
         self.wants = ReadRequests()
         self.finished: list[JobView] = []  # in the last update
+        self.changes: list[JobChange] = []  # in the last update
+        self._detector = ChangeDetector(
+            lambda job_id: (self._jobs.get(job_id) or self._ended[job_id]).figures
+        )
 
     def reconfigure(self, peers: config.Peers) -> None:
         self._networks.site = Site(peers)
@@ -103,6 +108,7 @@ class Analyzer:
             observation.process,
             observation.simulated,
         )
+        self.changes = self._detector.update(views)
         self._announce(now)
         return snapshot
 

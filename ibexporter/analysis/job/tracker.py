@@ -13,7 +13,7 @@ from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, FindingTrac
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
 from ibexporter.analysis.job.totals import Totals
-from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, VerdictTracker
+from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, VerdictFigures, VerdictTracker
 from ibexporter.analysis.link.lane_use import LaneRequest
 from ibexporter.analysis.link.loads import FabricUse
 from ibexporter.analysis.rdma.owners import JobAccess
@@ -104,6 +104,7 @@ class JobTracker:
         self._times = _Times(now, now, now)
         self._ranks = _Ranks()
         self._node_network = 0
+        self.figures: VerdictFigures | None = None
 
     def see(self, reading: JobReading, now: float) -> None:
         if self.ended_at is not None or reading.run != self.reading.run:  # requeued
@@ -175,9 +176,9 @@ class JobTracker:
             self.findings.progress.see_traffic(now)
         if self.tcp.earlier_rank_bytes and ranks.identities:
             age = now - min(started for _, started in ranks.identities) / TICKS_PER_SECOND
-            self.verdicts.recall(self.tcp.earlier_rank_bytes, age, circumstances)
+            self.verdicts.add_earlier_tcp(self.tcp.earlier_rank_bytes, age, circumstances)
         if is_over:
-            self.verdicts.conclude(circumstances)
+            self.verdicts.finish(circumstances)
         self._rule(node, has_ended)
         self._count(node, is_deciding=self.verdicts.is_deciding and not has_ended)
 
@@ -282,6 +283,7 @@ class JobTracker:
         elif verdict is Verdict.TCP_BY_DESIGN:
             found = causes.explain_design(ranks.facts)
         ranks.explained = ExplainedVerdict(verdict, reason, found)
+        self.figures = self.verdicts.figures
         reading = self.reading
         hints = replace(reading.hints, host_lists=())
         self.state = replace(
