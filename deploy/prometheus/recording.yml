@@ -73,7 +73,7 @@ groups:
             cluster, instance, job_id, measure, device, port, attribution, vl, sl, priority, peer, interface,
             verdict, cause, finding, problem, counter, partition, array_id, user, account, name
           ) (label_replace(
-            {__name__=~"ib_job_(rdma_.+|.+_total|link_rate_bytes_per_second|record_info|nodes|partial|ended_timestamp_seconds)"},
+            {__name__=~"ib_job_(rdma_.+|.+_total|link_(?:data_)?rate_bytes_per_second|record_info|nodes|partial|ended_timestamp_seconds)"},
             "measure", "$1", "__name__", "ib_job_(.+)"
           ) > 0)
           * on (cluster, instance, job_id) group_left (run, life) (
@@ -163,12 +163,13 @@ groups:
             max without (replica, prometheus_replica) (run:ib_job:last{measure="rdma_received_bytes_total"})
           )
       # The bytes that its links could have carried in one direction while it ran.
+      # Up to QDR, a link has a data rate below its stated rate, so the lower of the two counts.
       - record: life:ib_job:summary
         labels: {measure: room}
         expr: |
           sum by (cluster, job_id, life) (
             sum by (cluster, job_id, life, instance, run) (
-              max without (replica, prometheus_replica) (run:ib_job:last{measure="link_rate_bytes_per_second"})
+              min without (measure, replica, prometheus_replica) (run:ib_job:last{measure=~"link_(data_)?rate_bytes_per_second"})
             )
             * sum by (cluster, job_id, life, instance, run) (
               max without (replica, prometheus_replica) (run:ib_job:last{measure="transport_seconds_total"})
@@ -194,5 +195,5 @@ groups:
         expr: |
           max by (cluster, job_id, life) (
             run:ib_job:last{measure="rdma_peak_bytes_per_second"}
-            / ignoring (measure) run:ib_job:last{measure="link_rate_bytes_per_second"}
+            / ignoring (measure) min without (measure) (run:ib_job:last{measure=~"link_(data_)?rate_bytes_per_second"})
           )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.job.profile import can_hide
 from ibexporter.analysis.job.tracker import JobTracker
+from ibexporter.analysis.link.health import capacity
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.rdma.ledger import Outcome, PortLedger
@@ -120,7 +121,8 @@ def _credit(find_job: Callable[[str], JobTracker | None], port: PortHistory, out
             job.totals.credit(port.id, account.kind, amount)
     for job_id, rate in outcome.rates.items():
         if job := find_job(job_id):
-            job.totals.note_rate(port.id, rate, port.reading.link.rate or 0)
+            link, info = port.reading.link, port.reading.info
+            job.totals.note_rate(port.id, rate, link.rate or 0, capacity(link, info) or 0)
     for job_id, use in outcome.uses:
         if job := find_job(job_id):
             job.verdicts.add_rdma(use)

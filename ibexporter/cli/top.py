@@ -85,7 +85,7 @@ def _frame(overview: Overview, hint: str = "") -> list[Text | Table | str]:
     )
     ports = table("Port", ">Gb/s", ">Sent", ">Received", ">Use", "State")
     for port in overview.ports:
-        use = f"{max(port.rates) / port.link_rate:.0%}" if port.rates and port.link_rate else ""
+        use = f"{max(port.rates) / port.capacity:.0%}" if port.rates and port.capacity else ""
         state = text(" ".join(port.problems), "bold red") if port.problems else text(port.state)
         speeds = (rate(port.rates[TX]), rate(port.rates[RX])) if port.rates else ("", "")
         ports.add_row(

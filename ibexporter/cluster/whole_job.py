@@ -32,6 +32,7 @@ from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 
 MOMENTS, SHORTEST_MOMENT = 60, 15
 PEAK, LINK_RATE = "rdma_peak_bytes_per_second", "link_rate_bytes_per_second"
+DATA_RATE = "link_data_rate_bytes_per_second"
 ENDED = "ended_timestamp_seconds"
 # How far off a node's times can be.
 SAMPLE_SECONDS = 2
@@ -62,14 +63,20 @@ class _Node:
         self.faults: dict[tuple[str, str, bool], float] = defaultdict(float)
         self.findings: set[str] = set()
         self.runs: dict[float, float] = defaultdict(float)  # how long each lasted, by its start
+        self.capacities: dict[str, dict[str, float]] = defaultdict(dict)  # by port, and then by run
         self.facts: dict[str, float] = defaultdict(float)
 
     def add(self, labels: Mapping[str, str], value: float) -> None:
         measure, port = labels["measure"], f"{labels.get('device')}/{labels.get('port')}"
         if measure in AMOUNTS:
             self.ports[port][measure] += value
-        elif measure in (PEAK, LINK_RATE):
+        elif measure == PEAK:
             self.ports[port][measure] = max(value, self.ports[port][measure])
+        elif measure in (LINK_RATE, DATA_RATE):
+            # Up to QDR, a link has a data rate below its stated rate, so the lower of the two counts.
+            by_run = self.capacities[port]
+            self.ports.setdefault(port, defaultdict(float))
+            by_run[labels["run"]] = min(value, by_run.get(labels["run"], math.inf))
         elif measure == SECONDS and labels["verdict"] in GRAVITY:
             self.seconds[Verdict(labels["verdict"])] += value
             self.runs[float(labels["run"])] += value
@@ -96,7 +103,10 @@ class _Node:
 
     def links(self) -> list["_Link"]:
         seconds = sum(self.seconds.values())
-        return [_Link(port, amounts, seconds) for port, amounts in self.ports.items()]
+        return [
+            _Link(port, amounts, seconds, max(self.capacities[port].values(), default=0))
+            for port, amounts in self.ports.items()
+        ]
 
     def whole_job(self) -> JobOnNode:
         cause = max(self.causes, key=self.causes.__getitem__, default="")
@@ -117,16 +127,17 @@ class _Link(NamedTuple):
     port: str
     amounts: Mapping[str, float]
     seconds: float
+    capacity: float  # in bytes a second, or 0 if unknown
 
 
 def _use(links: Sequence[_Link]) -> Use:
     totals = {name: int(sum(link.amounts[measure] for link in links)) for measure, name in AMOUNTS.items()}
-    rated = [link for link in links if link.amounts[LINK_RATE] and link.seconds]
+    rated = [link for link in links if link.capacity and link.seconds]
     if not rated:
         return Use(**totals)
-    room = sum(link.amounts[LINK_RATE] * link.seconds for link in rated)
+    room = sum(link.capacity * link.seconds for link in rated)
     mean = max(sum(link.amounts[measure] for link in rated) for measure in (SENT, RECEIVED)) / room
-    peak = max(link.amounts[PEAK] / link.amounts[LINK_RATE] for link in rated)
+    peak = max(link.amounts[PEAK] / link.capacity for link in rated)
     return Use(**totals, mean_use=round(mean, 4), peak_use=round(peak, 4))
 
 

@@ -50,6 +50,8 @@ TRANSIENT = _family("ib_port_transient", "device port", "1 for a virtual port th
 PHYSICAL_STATE = _family("ib_physical_state_id", "device port",
                          "1 sleep, 2 polling, 3 disabled, 4 training, 5 link up, 6 error recovery, 7 test.")
 RATE = _family("ib_rate_bytes_per_second", "device port", "The link's rate in each direction.")
+DATA_RATE = _family("ib_data_rate_bytes_per_second", "device port",
+                    "The data that the link can carry, where that is less than its rate: on SDR, DDR and QDR.")
 SUPPORTED_RATE = _family("ib_supported_rate_bytes_per_second", "device port", "The most that the port can run at.")
 MTU = _family("ib_port_mtu_bytes", "device port", "An InfiniBand port's active MTU.")
 PCIE_RATE = _family("ib_pcie_rate_bytes_per_second", "device", "What the adapter's PCIe link can carry.")
@@ -86,6 +88,8 @@ CAUSE = _family("ib_cause_info", "cause summary fix", "In words, each main cause
 JOB_PEAK = _family("ib_job_rdma_peak_bytes_per_second", "job_id device port",
                    "The job's highest rate so far, in either direction.")
 JOB_LINK = _family("ib_job_link_rate_bytes_per_second", "job_id device port", "The rate of a link that it used.")
+JOB_LINK_DATA = _family("ib_job_link_data_rate_bytes_per_second", "job_id device port",
+                        "The data that this link can carry, where that is less than its rate.")
 JOB_PROBLEM = _family("ib_job_port_problem_seconds_total", "job_id device port problem",
                       "Time for which a port had a problem, while the job used it or was on TCP.")
 JOB_ERRORS = _family("ib_job_link_errors_total", "job_id device port counter", "Errors on a port while it used it.")

@@ -8,6 +8,7 @@ from itertools import chain, compress, count
 
 from ibexporter import __version__
 from ibexporter.analysis.link.bursts import BANDS
+from ibexporter.analysis.link.health import capacity
 from ibexporter.diagnoses.causes import BY_CODE, PRECEDENCE
 from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
@@ -63,6 +64,8 @@ def inventory(
         ):
             if value is not None:
                 rows[family].append((port.id, value))
+        if (data_rate := capacity(link, info)) and data_rate != link.rate:
+            rows[f.DATA_RATE].append((port.id, data_rate))
         if device.is_transient:
             rows[f.TRANSIENT].append((port.id, 1))
         rows[f.PROBLEM] += [((*port.id, problem), 1) for problem in port.problems]
@@ -192,8 +195,11 @@ def job_traffic(jobs: Sequence[JobView]) -> Series:
     rows[f.JOB_FINDING_SECONDS] = [
         ((j.state.id, finding.code), round(s, 1)) for j in jobs for finding, s in j.past_findings
     ]
-    rows[f.JOB_PEAK] = [((j.state.id, *port), round(peak)) for j in jobs for port, peak, _ in j.peaks]
-    rows[f.JOB_LINK] = [((j.state.id, *port), rate) for j in jobs for port, _, rate in j.peaks if rate]
+    rows[f.JOB_PEAK] = [((j.state.id, *port), round(peak)) for j in jobs for port, peak, *_ in j.peaks]
+    rows[f.JOB_LINK] = [((j.state.id, *port), rate) for j in jobs for port, _, rate, _ in j.peaks if rate]
+    rows[f.JOB_LINK_DATA] = [
+        ((j.state.id, *port), data) for j in jobs for port, _, stated, data in j.peaks if data != stated
+    ]
     rows[f.JOB_PROBLEM] = [
         ((j.state.id, *port, name), round(s, 1)) for j in jobs for port, name, s in j.port_problems
     ]

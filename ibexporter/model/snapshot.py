@@ -189,7 +189,8 @@ class JobView(Record, frozen=True):
     peers: tuple[str, ...] = ()  # the first few
     link_errors: tuple[tuple[PortId, str, int], ...] = ()
     # Its highest rate in either direction, and the link's rate.
-    peaks: tuple[tuple[PortId, float, float], ...] = ()
+    # Each port has the job's highest rate, the link's stated rate and the link's data rate.
+    peaks: tuple[tuple[PortId, float, float, float], ...] = ()
     port_problems: tuple[tuple[PortId, str, float], ...] = ()  # and their seconds
     first_traffic_after: float | None = None
     quiet_seconds: float | None = None

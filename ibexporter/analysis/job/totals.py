@@ -21,7 +21,7 @@ class Totals:
         self._lanes: dict[tuple[PortId, str, str], Pair] = {}
         self._delays: dict[PortId, Delays] = {}
         self._link_errors: dict[tuple[PortId, str], int] = {}
-        self._peaks: dict[PortId, tuple[float, float]] = {}
+        self._peaks: dict[PortId, tuple[float, float, float]] = {}
         self._problems: dict[tuple[PortId, str], float] = {}
         self.rdma_bytes = 0  # both directions together
         self._rated_at = now
@@ -39,8 +39,8 @@ class Totals:
                 totals[port] = add(totals.get(port, (0, 0)), amount)
         return totals
 
-    def note_rate(self, port: PortId, rate: float, link_rate: float) -> None:
-        self._peaks[port] = max(rate, self._peaks.get(port, (0, 0))[0]), link_rate
+    def note_rate(self, port: PortId, rate: float, link_rate: float, data_rate: float) -> None:
+        self._peaks[port] = max(rate, self._peaks.get(port, (0, 0))[0]), link_rate, data_rate
 
     def count_problems(self, port: PortState, seconds: float) -> None:
         for problem in port.problems:
