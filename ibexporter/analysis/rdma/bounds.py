@@ -1,7 +1,8 @@
-"""The least and the most that each owner can have moved.
+"""Finds the least and the most bytes that each owner can have moved, from a port's `Evidence`.
 
-A sequence number advances by one for each data packet, but tells neither the packet's size nor its direction:
-an RDMA READ advances the send sequence while the data flows in. The port's own counters narrow down both.
+A sequence number advances by one for each data packet, which is then called numbered. It tells neither the
+packet's size nor its direction: an RDMA READ advances the send sequence while the data flows in. The port's
+own counters narrow down both.
 """
 
 import math
@@ -12,25 +13,26 @@ from ibexporter.model.hardware import PortInfo
 from ibexporter.model.records import RX, TX, Pair, Record, add
 from ibexporter.model.usage import Owner
 
-# On average, for headers that only some packets have: a VLAN tag, or the address in a WRITE's first packet.
-EXTRA_HEADERS = 8
-# What the request for a READ carries. An acknowledgement is shorter.
-ANSWER_PAYLOAD = 16
-HIDDEN_HEADERS = 64
+# This is the mean allowance for headers that only some packets have, such as a VLAN tag or a WRITE's address.
+EXTRA_HEADER_BYTES = 8
+# The request for a READ carries this much. An acknowledgement is shorter.
+ANSWER_PAYLOAD_BYTES = 16
+# This is allowed for the headers of a hidden owner with an MTU of its own. Too much only widens the bounds.
+HIDDEN_HEADER_BYTES = 64
 
 
 class Packet(Record, frozen=True):
-    """Sizes, as the port counts them."""
+    """The sizes of packets in bytes, with their headers, as the port counts them."""
 
     full: int
-    answer: int
-    hidden: int = 0  # where a hidden owner's can be larger than `full`
+    answer: int  # Each data packet can cause one packet of this size in the other direction.
+    hidden: int = 0  # This is set where a hidden owner's packets can be larger than `full`.
 
     @classmethod
     def on(cls, port: PortInfo) -> "Packet":
-        headers = port.headers + EXTRA_HEADERS
-        hidden = port.hidden_mtu and port.hidden_mtu + HIDDEN_HEADERS
-        return cls(port.mtu + headers, port.headers + ANSWER_PAYLOAD, hidden)
+        headers = port.headers + EXTRA_HEADER_BYTES
+        hidden = port.hidden_mtu + HIDDEN_HEADER_BYTES if port.hidden_mtu else 0
+        return cls(port.mtu + headers, port.headers + ANSWER_PAYLOAD_BYTES, hidden)
 
     @property
     def largest(self) -> int:
@@ -44,52 +46,56 @@ class Evidence(Record, frozen=True):
     end: float
     bytes: Pair
     packets: Pair | None = None
-    # Data packets on the send and on the receive queues of each owner that was queried.
+    # Each queried owner had this many data packets on its send queues and on its receive queues.
     numbered: Mapping[Owner, Pair] = {}
-    # Owners that may have moved more than that.
+    # These owners may have moved more than their numbered packets.
     unmeasured: frozenset[Owner] = frozenset()
-    # Packets by which the sequence numbers and the port's counters may be out of step.
+    # The sequence numbers and the port's counters may be out of step by this many packets.
     skew: int = 0
-    # Packets in each direction that no sequence number may show: sent twice, or on a queue pair that came or went.
+    # This many packets each way may lack a sequence number: they were sent twice, or their queue pair came or went.
     unnumbered: int = 0
-    changing: frozenset[Owner] = frozenset()  # those whose queue pairs came or went
+    # These owners had queue pairs that came or went.
+    changing: frozenset[Owner] = frozenset()
 
     @property
     def movers(self) -> frozenset[Owner]:
+        """The owners that may have moved bytes."""
         return self.unmeasured.union(
             self.changing, (owner for owner, queues in self.numbered.items() if any(queues))
         )
 
     def then(self, later: "Evidence") -> "Evidence":
+        """Returns the evidence for this time and the one that follows it, together."""
         numbered = dict(self.numbered)
         for owner, queues in later.numbered.items():
             numbered[owner] = add(numbered.get(owner, (0, 0)), queues)
         return Evidence(
             self.start,
             later.end,
-            add(self.bytes, later.bytes),
-            self.packets and later.packets and add(self.packets, later.packets),
-            numbered,
-            self.unmeasured | later.unmeasured,
-            max(self.skew, later.skew),  # what one counts early the next lacks, so it does not add up
-            self.unnumbered + later.unnumbered,
-            self.changing | later.changing,
+            bytes=add(self.bytes, later.bytes),
+            packets=add(self.packets, later.packets) if self.packets and later.packets else None,
+            numbered=numbered,
+            unmeasured=self.unmeasured | later.unmeasured,
+            # What one interval counts early the next one lacks, so skews do not add up.
+            skew=max(self.skew, later.skew),
+            unnumbered=self.unnumbered + later.unnumbered,
+            changing=self.changing | later.changing,
         )
 
 
 class Range(NamedTuple):
-    """For each direction."""
+    """The least and the most bytes or packets, each as sent and received."""
 
     least: Pair
     most: Pair
 
 
-# How many of each owner's numbered packets went in each direction.
+# Flows say how many of each owner's numbered packets went in each direction.
 Flows = Mapping[Owner, Range]
 
 
 def any_way(evidence: Evidence, writers: Collection[Owner]) -> Flows:
-    """With nothing assumed of the operations that an owner uses."""
+    """Returns flows in which any packet may have gone either way, unless its owner is known only to write."""
     return {
         owner: Range(queues, queues) if owner in writers else Range((0, 0), (sum(queues), sum(queues)))
         for owner, queues in evidence.numbered.items()
@@ -97,10 +103,10 @@ def any_way(evidence: Evidence, writers: Collection[Owner]) -> Flows:
     }
 
 
-def room_in(
+def _room_in(
     evidence: Evidence, flows: Collection[Range], packet: Packet, direction: int, packets: float = math.inf
 ) -> int:
-    """The most bytes that these flows can have put in one direction, in at most `packets` packets."""
+    """Returns the most bytes that these flows can have put in one direction, in at most `packets` packets."""
     if not flows:
         return 0
     unnumbered = evidence.skew + evidence.unnumbered
@@ -109,21 +115,21 @@ def room_in(
     return int(data * packet.full + answers * packet.answer)
 
 
-def unheld(evidence: Evidence, flows: Flows, packet: Packet) -> int:
-    """Bytes that the numbered packets cannot hold."""
-    each = sum(max(0, evidence.bytes[d] - room_in(evidence, flows.values(), packet, d)) for d in (TX, RX))
+def excess_bytes(evidence: Evidence, flows: Flows, packet: Packet) -> int:
+    """Returns how many of the port's bytes the numbered packets cannot hold."""
+    each = sum(max(0, evidence.bytes[d] - _room_in(evidence, flows.values(), packet, d)) for d in (TX, RX))
     return max(each, sum(evidence.bytes) - most_in_both_directions(evidence, flows, packet))
 
 
 def most_in_both_directions(evidence: Evidence, flows: Flows, packet: Packet) -> int:
-    """However the numbered packets went, each went only one way."""
+    """Returns the most bytes that the numbered packets can hold in all, given that each went only one way."""
     numbered = sum(sum(evidence.numbered[owner]) for owner in flows)
     unnumbered = 2 * (evidence.skew + evidence.unnumbered) if flows else 0
     return (numbered + unnumbered) * (packet.full + packet.answer)
 
 
 def bounds(evidence: Evidence, flows: Flows, packet: Packet) -> dict[Owner, Range]:
-    """In bytes, for each owner that may have moved any."""
+    """Returns the range of bytes for each owner that may have moved any."""
     movers = evidence.movers
     sent, received = (_in_direction(evidence, flows, packet, movers, direction) for direction in (TX, RX))
     return {
@@ -135,12 +141,13 @@ def bounds(evidence: Evidence, flows: Flows, packet: Packet) -> dict[Owner, Rang
 def _in_direction(
     evidence: Evidence, flows: Flows, packet: Packet, movers: Collection[Owner], direction: int
 ) -> dict[Owner, tuple[int, int]]:
+    """An owner's least is what the others cannot have moved, and its most is what their least leaves."""
     carried = evidence.bytes[direction]
     # The packet counters are read a moment after the byte counters.
     packets = [count + evidence.skew for count in evidence.packets] if evidence.packets else [math.inf] * 2
 
     def fewest(owner: Owner) -> float:
-        """Its data packets: those that the other direction has no room for went in this one."""
+        """Returns its fewest data packets. Those that the other direction has no room for went in this one."""
         if owner not in flows:
             return 0
         forced = sum(evidence.numbered[owner]) - packets[1 - direction] - evidence.skew
@@ -149,17 +156,18 @@ def _in_direction(
     least = {}
     for owner in movers:
         left = packets[direction] - fewest(owner)
-        if left < 0:  # it has numbered packets that never left the adapter, so its numbers prove nothing
+        if left < 0:
+            # The owner has numbered packets that never left the adapter, so its numbers prove nothing.
             left = packets[direction]
         if evidence.unmeasured - {owner}:
             others = left * packet.largest
         else:
-            others = room_in(
+            others = _room_in(
                 evidence, [flow for other, flow in flows.items() if other != owner], packet, direction, left
             )
         least[owner] = int(max(0, carried - others))
     total = sum(least.values())
     most = {owner: max(0, carried - (total - least[owner])) for owner in movers}
     for owner in flows.keys() - evidence.unmeasured:
-        most[owner] = min(most[owner], room_in(evidence, [flows[owner]], packet, direction))
+        most[owner] = min(most[owner], _room_in(evidence, [flows[owner]], packet, direction))
     return {owner: (min(least[owner], most[owner]), most[owner]) for owner in movers}

@@ -1,11 +1,14 @@
-"""How much RDMA each job can have moved. Verdicts rest on this, not on the bytes that a job is given."""
+"""Turns a port's `Evidence` into how much RDMA each job can have moved.
+
+Verdicts rest on these limits, and not on the bytes that a job is given.
+"""
 
 import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds, unheld
+from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds, excess_bytes
 from ibexporter.analysis.rdma.owners import Owners
 from ibexporter.model.records import Record
 
@@ -20,9 +23,9 @@ class RdmaUse(Record, frozen=True):
     end: float
     # Nobody else can have moved these.
     proven_bytes: float
-    # The most that the job can have moved.
+    # The job can have moved at most these.
     possible_bytes: float
-    # The possible bytes, unless they are no more than a busy port's noise. Then only the proven ones.
+    # These are the possible bytes, or only the proven ones if the difference is within a busy port's noise.
     plausible_bytes: float
     # Some owner had not been queried yet, so the next bounds may be much closer.
     is_provisional: bool = False
@@ -47,7 +50,7 @@ def rdma_use(
         proven = possible = min(sum(evidence.numbered.get(job, ())) * packet.full, carried)
         if job in evidence.unmeasured:
             if evidence.unmeasured == {job} and counts_bytes and not owners.is_blind:
-                proven += unheld(evidence, flows, packet)
+                proven += excess_bytes(evidence, flows, packet)
             possible = max(proven, sum(limits[job].most)) if counts_bytes else math.inf
         plausible = possible if possible - proven >= NOISE_SHARE * carried else proven
         yield job, RdmaUse(evidence.start, evidence.end, proven, possible, plausible, is_provisional)

@@ -1,4 +1,10 @@
-"""Gives each byte of a port to exactly one job, or to one reason why it is no job's."""
+"""Gives each byte of a port to exactly one job, or to one reason why it is no job's.
+
+A port's intervals and owners go in, and an `Outcome` for the jobs comes out. The bytes pass four steps, and
+are pending while they are in any of them: `Backlog` waits for queries of the queue pairs, `Settlement`
+divides the bytes among the owners, `LaneSplit` divides what is left by lanes, and `SmoothedCounters` releases
+the result over time.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,7 +22,7 @@ from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
 from ibexporter.analysis.rdma.job_use import RdmaUse, rdma_use
 from ibexporter.analysis.rdma.lane_split import LaneShare, LaneSplit
 from ibexporter.analysis.rdma.owners import NOBODY, Owners
-from ibexporter.analysis.rdma.sequences import IN_FLIGHT
+from ibexporter.analysis.rdma.sequences import IN_FLIGHT_PACKETS
 from ibexporter.analysis.rdma.settlement import Settlement
 from ibexporter.analysis.rdma.smoothing import (
     ESTIMATED,
@@ -32,35 +38,40 @@ from ibexporter.model.records import RX, TX, Pair, add
 from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
 
 IPOIB = "ipoib"
-# With nothing moved for this long there is nothing to wait for, and no rate to keep smooth.
+# After this long without traffic, no more evidence will come and no rate needs smoothing, so all is credited.
 QUIET_SECONDS = 5
-# So long after an owner has gone, everything is paid, so that its totals are final.
+# All bytes are credited this long after an owner has gone, so that its totals are final when they are logged.
 FINAL_SECONDS = 1.5
-# If owners changed during a longer gap between two counts, nothing says whose its bytes are.
+# If the owners changed during a longer gap between two counts, nothing says whose the gap's bytes are.
 GAP_SECONDS = 10
-# A port's packets and peaks are a job's own if the job had this part of its bytes.
-OWN_PORT = 0.99
-# A new job's queue pairs usually wake within this time. Until they do, rounds come as often as the budget allows.
+# A job with this share of a port's bytes is given the port's packets and peaks, since they are then nearly exact.
+OWN_PORT_SHARE = 0.99
+# A new job's queue pairs usually start to move within this time. Until then, rounds are as frequent as possible.
 WAKING_SECONDS = 120
+# A rate is taken over at least this long, so that a very short interval does not make it huge.
+SHORTEST_RATE_SECONDS = 0.1
 
 
 @dataclass
 class Outcome:
-    credits: list[tuple[Account, Pair]] = field(default_factory=list)  # to jobs
+    """What one interval of a port adds to the jobs. Each `str` is a job's ID."""
+
+    credits: list[tuple[Account, Pair]] = field(default_factory=list)
     uses: list[tuple[str, RdmaUse]] = field(default_factory=list)
-    # Of jobs whose bytes were settled, in the busier direction.
+    # A job whose bytes were settled has its bytes a second here, in its busier direction.
     rates: dict[str, float] = field(default_factory=dict)
     lanes: list[tuple[str, LaneShare]] = field(default_factory=list)
-    # Bytes that wait for a round of queries.
+    # This many bytes still wait for a round of queries.
     undecided: int = 0
 
 
 class SoleUser:
-    """The job that has had a port to itself since this was last asked."""
+    """Finds the job, if there is one, that has had the port to itself since the last `take`."""
 
     def __init__(self) -> None:
-        self._job: str | None = None  # "" once there have been several
-        self._own = self._total = 0
+        self._job: str | None = None  # This is "" once several jobs have had bytes.
+        self._own = 0
+        self._total = 0
 
     def add(self, total: int, credits: Iterable[tuple[Account, Pair]]) -> None:
         self._total += total
@@ -70,18 +81,20 @@ class SoleUser:
                 self._own += sum(amount)
 
     def take(self) -> str | None:
-        job = self._job if OWN_PORT * self._total <= self._own <= self._total / OWN_PORT else None
+        job = self._job if OWN_PORT_SHARE * self._total <= self._own <= self._total / OWN_PORT_SHARE else None
         self._job, self._own, self._total = None, 0, 0
         return job
 
 
 class PortLedger:
+    """Accounts for one port. `watch` and `wants_sweep` tell the sampler what to read next."""
+
     def __init__(self) -> None:
         self.unattributed: Mapping[str, Pair] = {Outsider.NO_JOB.value: (0, 0)}
         self.watch = Watch()
         self.wants_sweep = False
-        self.is_waiting = False  # with bytes that are not yet anyone's
-        self._packet_user = SoleUser()
+        self.is_waiting = False  # This is true while some bytes are pending.
+        self._sole_user = SoleUser()
         self._lanes = LaneSplit()
         self._backlog = Backlog()
         self._settlement = Settlement()
@@ -89,9 +102,9 @@ class PortLedger:
         self.owners = NOBODY
         self._changed_at = self._moved_at = -math.inf
         self._final_at = math.inf
-        self._has_numbered = False
-        self._has_seen_first_bytes = False  # since an owner last came
-        self._woken: set[Owner] = set()  # the measured owners that have been seen to move
+        self._has_seen_numbers_move = False
+        self._has_seen_first_bytes = False  # A new owner resets this.
+        self._woken: set[Owner] = set()  # These measured owners have been seen to move packets.
 
     @property
     def pending(self) -> Pair:
@@ -107,52 +120,48 @@ class PortLedger:
 
     def update(self, interval: Interval, sweep: Sweep | None, owners: Owners, port: PortHistory) -> Outcome:
         outcome, moved = Outcome(), interval.bytes or (0, 0)
-        self._leave(IPOIB, interval.ipoib)
+        self._add_unattributed(IPOIB, interval.ipoib)
         earlier, self.owners = self.owners, owners
         self._note_changes(interval, earlier, owners)
         if owners is earlier is NOBODY and not self.is_waiting:
-            self._leave(Outsider.NO_JOB.value, moved)
-            self._packet_user.add(sum(moved), ())
+            # A port without owners is the common case, so it skips the steps that would do nothing.
+            self._add_unattributed(Outsider.NO_JOB.value, moved)
+            self._sole_user.add(sum(moved), ())
             self._lanes.count(interval.start, moved, {}, is_settled=True)
             if sweep and not self._lanes.drop_if_no_jobs(interval.end):
                 self._split_by_lanes(interval, sweep, port, outcome)
                 self.is_waiting = bool(self._smoothed)
             return outcome
 
-        packet, tables = Packet.on(port.reading.info), port.reading.tables
+        packet = Packet.on(port.reading.info)
         # An owner that has just gone may have moved some of these bytes.
-        complete, either = self._complete(
-            interval, owners if owners is earlier else _either(earlier, owners), port, packet
-        )
+        merged = owners if owners is earlier else _merge_owners(earlier, owners)
+        complete, merged = self._complete_evidence(interval, merged, port, packet)
+        counts_bytes = interval.bytes is not None
         for _, alike in groupby(complete, lambda evidence: evidence.unmeasured):
-            outcome.uses += rdma_use(reduce(Evidence.then, alike), either, packet, interval.bytes is not None)
+            outcome.uses += rdma_use(reduce(Evidence.then, alike), merged, packet, counts_bytes)
 
-        is_over = interval.end - self._moved_at >= QUIET_SECONDS or interval.end >= self._final_at
-        settled = [done for evidence in complete for done in self._settlement.add(evidence, either, packet)]
-        settled += self._settlement.close(packet, at_once=is_over and not self._backlog)
+        should_flush = interval.end - self._moved_at >= QUIET_SECONDS or interval.end >= self._final_at
+        settled = [done for evidence in complete for done in self._settlement.add(evidence, merged, packet)]
+        settled += self._settlement.close(packet, at_once=should_flush and not self._backlog)
         if not self._backlog and interval.end >= self._final_at:
             self._final_at = math.inf
-        claims = {
-            job: lane
-            for job, lane_request in either.lane_requests.items()
-            if (lane := lane_of(lane_request, port.lane_kind, tables))
-        }
-        self._lanes.count(interval.start, moved, claims)
+        self._lanes.count(interval.start, moved, _asked_lanes(merged, port))
         for evidence, amounts in settled:
-            self._lanes.enter(
-                evidence.bytes, amounts, _most(evidence, either, packet) if port.lane_kind else {}
-            )
+            most = _most_bytes(evidence, merged, packet) if port.lane_kind else {}
+            self._lanes.add_settled(evidence.bytes, amounts, most)
             self._schedule(amounts, evidence.end - evidence.start, interval, port, outcome)
         self._split_by_lanes(interval, sweep, port, outcome)
-        self._pay(interval, outcome, math.inf if is_over else interval.end, is_queried=bool(either.measured))
+        until = math.inf if should_flush else interval.end
+        self._credit_due(interval, outcome, until, is_queried=bool(merged.measured))
 
         self.is_waiting = bool(
             self._backlog or self._settlement.evidence or self._smoothed or self._lanes.is_holding
         )
-        self._has_seen_first_bytes |= any(
-            any(e.bytes) and e.unmeasured <= either.unmeasured for e in complete
-        )
-        self._woken.update(owner for e in complete for owner, queues in e.numbered.items() if any(queues))
+        for evidence in complete:
+            if any(evidence.bytes) and evidence.unmeasured <= merged.unmeasured:
+                self._has_seen_first_bytes = True
+            self._woken.update(owner for owner, queues in evidence.numbered.items() if any(queues))
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
         self.watch = self._next_watch(owners, interval.end)
         return outcome
@@ -162,42 +171,43 @@ class PortLedger:
         if owners is not earlier and owners.everyone != earlier.everyone:
             self._changed_at = interval.end
             self._woken &= owners.everyone
-            self._has_seen_first_bytes &= owners.everyone <= earlier.everyone
-            if has_lost_one := not earlier.everyone <= owners.everyone:
+            if owners.everyone - earlier.everyone:
+                self._has_seen_first_bytes = False
+            has_lost_one = bool(earlier.everyone - owners.everyone)
+            if has_lost_one:
                 self._final_at = min(self._final_at, interval.end + FINAL_SECONDS)
         if any(interval.bytes or ()):
             self._moved_at = interval.end
         self.wants_sweep = has_lost_one and self._lanes.is_split
 
-    def _complete(
-        self, interval: Interval, either: Owners, port: PortHistory, packet: Packet
+    def _complete_evidence(
+        self, interval: Interval, merged: Owners, port: PortHistory, packet: Packet
     ) -> tuple[list[Evidence], Owners]:
-        """The evidence that is now complete, and the owners as it shows them to be."""
-        fresh = self._evidence(interval, either)
+        """Returns the evidence that this interval completes, and the owners as it shows them to be."""
+        fresh = self._new_evidence(interval, merged)
         # A listing also has the owners that are yet to be watched.
         if (queries := interval.queries) and queries.is_listing:
             interval = replace(interval, queries=replace(queries, watch=queries.watch | self.owners.watch))
-        suspects = either.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
+        suspects = merged.measured - {Outsider.KERNEL} if port.device.allows_hiding else ()
         complete = self._backlog.add(interval, fresh, suspects, packet, port.reading.link.rate or 0)
         if port.device.numbers_packets or not complete:
-            return complete, either
-        self._has_numbered |= any(any(queues) for e in complete for queues in e.numbered.values())
-        if self._has_numbered:
-            return complete, either
-        # Numbers that have never moved prove nothing by standing still.
+            return complete, merged
+        self._has_seen_numbers_move |= any(any(queues) for e in complete for queues in e.numbered.values())
+        if self._has_seen_numbers_move:
+            return complete, merged
+        # The driver may not keep sequence numbers. Until some have moved, all owners count as hidden.
         unmeasured = [
             replace(e, unmeasured=frozenset(e.numbered) | e.unmeasured - {Outsider.UNKNOWN}) for e in complete
         ]
-        return unmeasured, replace(either, hidden=either.everyone)
+        return unmeasured, replace(merged, hidden=merged.everyone)
 
     def _split_by_lanes(
         self, interval: Interval, sweep: Sweep | None, port: PortHistory, outcome: Outcome
     ) -> None:
         if sweep or self._lanes.is_overdue(interval.end):
             self._lanes.end_period(interval.end, sweep.lanes if sweep else LaneUse())
-        for period, amounts, shares in self._lanes.close(
-            lane_of(LaneRequest(), port.lane_kind, port.reading.tables)
-        ):
+        default_lane = lane_of(LaneRequest(), port.lane_kind, port.reading.tables)
+        for period, amounts, shares in self._lanes.close(default_lane):
             outcome.lanes += shares.items()
             if amounts:
                 self._schedule(amounts, period.end - period.start, interval, port, outcome)
@@ -205,37 +215,45 @@ class PortLedger:
     def _schedule(
         self, amounts: Amounts, seconds: float, interval: Interval, port: PortHistory, outcome: Outcome
     ) -> None:
-        """They are paid over as long as they took."""
+        """Notes the jobs' rates, and has the amounts credited over as many seconds as they took to move."""
         for account, amount in amounts.items():
-            if account.kind not in (UNATTRIBUTED, PACKETS):
-                rate = 0 if account.kind == POSSIBLE else min(max(amount) / max(seconds, 0.1), port.peak)
-                if rate and amount == interval.bytes and sum(amount) * (1 - OWN_PORT) > sum(interval.ipoib):
-                    rate = max(rate, interval.peak)
-                outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
+            if account.kind in (UNATTRIBUTED, PACKETS):
+                continue
+            rate: float = 0
+            if account.kind != POSSIBLE:
+                rate = min(max(amount) / max(seconds, SHORTEST_RATE_SECONDS), port.peak)
+            # A job that moved all of the interval's bytes, with next to no IPoIB beside it, also made its peak.
+            if rate and amount == interval.bytes and sum(amount) * (1 - OWN_PORT_SHARE) > sum(interval.ipoib):
+                rate = max(rate, interval.peak)
+            outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
         self._smoothed.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
 
-    def _evidence(self, interval: Interval, owners: Owners) -> Evidence:
+    def _new_evidence(self, interval: Interval, owners: Owners) -> Evidence:
         unmeasured, measured = owners.unmeasured, owners.measured
         if interval.end - interval.counted_from > GAP_SECONDS and self._changed_at > interval.counted_from:
             unmeasured, measured = frozenset([Outsider.UNREADABLE]), frozenset()
-        elif interval.counted_from < interval.start:  # the bytes are of a longer time than the numbers
+        elif interval.counted_from < interval.start:
+            # After a failed read, the bytes cover a longer time than the sequence numbers do.
             unmeasured |= measured
-        numbered = dict.fromkeys(measured, (0, 0))
-        resent = int(interval.retries * IN_FLIGHT)
         return Evidence(
-            interval.start, interval.end, interval.bytes or (0, 0), None, numbered, unmeasured, 0, resent
+            interval.start,
+            interval.end,
+            interval.bytes or (0, 0),
+            numbered=dict.fromkeys(measured, (0, 0)),
+            unmeasured=unmeasured,
+            unnumbered=int(interval.retries * IN_FLIGHT_PACKETS),
         )
 
-    def _pay(self, interval: Interval, outcome: Outcome, until: float, is_queried: bool) -> None:
+    def _credit_due(self, interval: Interval, outcome: Outcome, until: float, is_queried: bool) -> None:
         for account, amount in self._smoothed.take(interval.start, until):
             if account.kind == UNATTRIBUTED:
-                self._leave(account.name, amount)
+                self._add_unattributed(account.name, amount)
             else:
                 outcome.credits.append((account, amount))
         moved = sum(interval.bytes or ())
         # Where queue pairs are queried, the packets come with the evidence.
-        self._packet_user.add(moved, () if is_queried else outcome.credits)
-        if interval.packets and (job := self._packet_user.take()) and not interval.queries:
+        self._sole_user.add(moved, () if is_queried else outcome.credits)
+        if interval.packets and (job := self._sole_user.take()) and not interval.queries:
             outcome.credits.append((Account(PACKETS, job), interval.packets))
 
     def _next_watch(self, owners: Owners, now: float) -> Watch:
@@ -253,7 +271,7 @@ class PortLedger:
         hurry = self._backlog.wants_round or is_new or may_wake or not wanted
         return replace(self.watch | wanted, hurry=hurry)
 
-    def _leave(self, reason: str, amount: Pair) -> None:
+    def _add_unattributed(self, reason: str, amount: Pair) -> None:
         if amount[TX] or amount[RX]:
             self.unattributed = {
                 **self.unattributed,
@@ -261,7 +279,16 @@ class PortLedger:
             }
 
 
-def _either(earlier: Owners, later: Owners) -> Owners:
+def _asked_lanes(owners: Owners, port: PortHistory) -> dict[str, str]:
+    return {
+        job: lane
+        for job, request in owners.lane_requests.items()
+        if (lane := lane_of(request, port.lane_kind, port.reading.tables))
+    }
+
+
+def _merge_owners(earlier: Owners, later: Owners) -> Owners:
+    """Returns everyone who can have used the port in an interval during which its owners changed."""
     gone = earlier.everyone - later.everyone
     return replace(
         later,
@@ -275,16 +302,16 @@ def _either(earlier: Owners, later: Owners) -> Owners:
     )
 
 
-def _most(evidence: Evidence, owners: Owners, packet: Packet) -> dict[Owner, Pair]:
-    """What each owner can have put on a lane. Outsiders that were not measured count as unknown."""
+def _most_bytes(evidence: Evidence, owners: Owners, packet: Packet) -> dict[Owner, Pair]:
+    """Returns the most that each owner can have put on a lane. Unmeasured outsiders count as unknown."""
     if len(evidence.movers) < 2:
         most = dict.fromkeys(evidence.movers, evidence.bytes)
     else:
-        most = {
-            o: limits.most
-            for o, limits in bounds(evidence, any_way(evidence, owners.writers), packet).items()
-        }
-    unknown = {owner for owner in evidence.unmeasured if isinstance(owner, Outsider)}
-    return {o: amount for o, amount in most.items() if o not in unknown} | (
-        {Outsider.UNKNOWN: evidence.bytes} if unknown else {}
-    )
+        ranges = bounds(evidence, any_way(evidence, owners.writers), packet)
+        most = {owner: limits.most for owner, limits in ranges.items()}
+    for owner in evidence.unmeasured:
+        if isinstance(owner, Outsider) and owner is not Outsider.UNKNOWN:
+            del most[owner]
+    if any(isinstance(owner, Outsider) for owner in evidence.unmeasured):
+        most[Outsider.UNKNOWN] = evidence.bytes
+    return most

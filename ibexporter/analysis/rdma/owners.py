@@ -1,4 +1,8 @@
-"""Who can have used a device, and which of them queue pairs can measure."""
+"""Finds who can have used a device, and which of them queue pairs can measure.
+
+The device's protection domains and the node's processes go in. `Owners` comes out, with what the sampler
+should query.
+"""
 
 from collections.abc import Mapping
 
@@ -10,7 +14,7 @@ from ibexporter.model.usage import Outsider, Owner, Usage, Watch
 # Lustre's driver moves all its data by sends and RDMA WRITEs, so its send queues lead outwards.
 WRITING_MODULES = frozenset({"ko2iblnd"})
 # With more queue pairs than this, a job is better given what the others leave than queried.
-MANY_PAIRS = 1000
+MOST_QUERIED_PAIRS = 1000
 
 
 class JobAccess(Record, frozen=True):
@@ -20,20 +24,24 @@ class JobAccess(Record, frozen=True):
     can_hide: bool = False
     is_single_node: bool = False
     is_unreadable: bool = False
-    # Its verdict turns on whether its own queue pairs move.
+    # The job's verdict depends on whether its own queue pairs move.
     wants_proof: bool = False
-    lane_request: LaneRequest | None = None  # once its settings are known
+    lane_request: LaneRequest | None = None  # This is None until the job's settings are known.
 
 
 class Owners(Record, frozen=True):
-    holders: frozenset[str] = frozenset()  # the jobs that have the device open, which is not yet use
+    """Those who can have used a device. An owner is measured if its queue pairs are queried."""
+
+    # These jobs have the device open, which does not show that they use it.
+    holders: frozenset[str] = frozenset()
     measured: frozenset[Owner] = frozenset()
     unmeasured: frozenset[Owner] = frozenset()
-    # Those of the unmeasured that no query could measure.
+    # No query could measure these. They are among the unmeasured.
     hidden: frozenset[Owner] = frozenset()
+    # These never READ, so their send queues count sent packets and their receive queues received ones.
     writers: frozenset[Owner] = frozenset()
     watch: Watch = Watch()
-    # Another job could be among them, but for its word that it has one node.
+    # A job was ruled out only because it says that it has one node.
     rests_on_hint: bool = False
     # Without RDMA netlink, nothing shows who else there is.
     is_blind: bool = False
@@ -51,54 +59,57 @@ class NodeProcesses(Record, frozen=True):
     """Every process on the node that may use a device."""
 
     jobs: Mapping[str, JobAccess] = {}
-    job_of: Mapping[int, str] = {}  # by PID
-    plain_outsiders: frozenset[int] = frozenset()  # processes outside any job that are known not to hide
-    hiding_outsiders: frozenset[int] = frozenset()  # those that are known to
+    job_of: Mapping[int, str] = {}  # The keys are PIDs.
+    # These processes outside any job are known not to hide their queue pairs, and known to hide them.
+    plain_outsiders: frozenset[int] = frozenset()
+    hiding_outsiders: frozenset[int] = frozenset()
 
 
 def find_owners(
-    device: Device, usage: Usage | None, population: NodeProcesses, can_measure: bool, counts_bytes: bool
+    device: Device, usage: Usage | None, node: NodeProcesses, can_measure: bool, counts_bytes: bool
 ) -> Owners:
-    jobs, job_of = population.jobs, population.job_of
+    jobs, job_of = node.jobs, node.job_of
     opened = {
         job_id: files
         for job_id, job in jobs.items()
         if (files := job.device_files.intersection(device.files))
     }
     if not usage:
-        unreadable = [Outsider.UNREADABLE] * any(job.is_unreadable for job in jobs.values())
-        blind: frozenset[Owner] = frozenset([*opened, *unreadable])
-        return Owners(frozenset(opened), unmeasured=blind, hidden=blind, is_blind=True) if blind else NOBODY
+        return _without_netlink(frozenset(opened), jobs)
 
     holders = frozenset(opened).union(job_of[pid] for pid in usage.holders if pid in job_of)
     processes: dict[int, Owner] = {pid: job_of.get(pid, Outsider.NO_JOB) for pid in usage.users if pid}
-    hidden = _hidden(device, usage, population, processes, opened, holders)
-    everyone = {*processes.values(), *hidden, *[Outsider.KERNEL] * bool(usage.modules)}
+    hidden = _hidden(device, usage, node, processes, opened, holders)
+    everyone = {*processes.values(), *hidden}
+    if usage.modules:
+        everyone.add(Outsider.KERNEL)
     if not can_measure:
         hidden = everyone
     # A single-node job sends nothing to peers. That is a hint, so it never outweighs what can be measured.
-    alone = {owner for owner in hidden if isinstance(owner, str) and jobs[owner].is_single_node}
-    excused = alone if any(isinstance(owner, str) for owner in everyone - alone) else set()
-    everyone, hidden = everyone - excused, hidden - excused
+    single_node = {owner for owner in hidden if isinstance(owner, str) and jobs[owner].is_single_node}
+    ruled_out = single_node if any(isinstance(owner, str) for owner in everyone - single_node) else set()
+    everyone, hidden = everyone - ruled_out, hidden - ruled_out
 
     if not any(isinstance(owner, str) for owner in everyone):
-        # No job has a stake in how these are split.
+        # No job is among the owners, so dividing their bytes is not worth any queries.
         return Owners(holders, unmeasured=frozenset(everyone if len(everyone) < 2 else [Outsider.NO_JOB]))
-    unmeasured = hidden or (_left_out(everyone, processes, usage, jobs) if counts_bytes else set())
+    unmeasured = hidden
+    if not hidden and counts_bytes:
+        unmeasured = _not_worth_querying(everyone, processes, usage, jobs)
     measured = frozenset(everyone - unmeasured)
     # A process outside any job counts as hidden until it has been read. Its first query need not wait for that.
-    unread = processes.keys() - job_of.keys() - population.plain_outsiders - population.hiding_outsiders
+    unread = processes.keys() - job_of.keys() - node.plain_outsiders - node.hiding_outsiders
     watched = {
         pid: owner for pid, owner in processes.items() if owner in measured or (can_measure and pid in unread)
     }
     return Owners(
         holders,
-        measured,
-        frozenset(unmeasured),
-        frozenset(hidden),
-        frozenset([Outsider.KERNEL] * (usage.modules <= WRITING_MODULES)),
-        Watch(watched, Outsider.KERNEL in measured, is_everyone=not unmeasured),
-        rests_on_hint=bool(excused),
+        measured=measured,
+        unmeasured=frozenset(unmeasured),
+        hidden=frozenset(hidden),
+        writers=frozenset([Outsider.KERNEL]) if usage.modules <= WRITING_MODULES else frozenset(),
+        watch=Watch(watched, Outsider.KERNEL in measured, is_everyone=not unmeasured),
+        rests_on_hint=bool(ruled_out),
         lane_requests={
             owner: lane_request
             for owner in everyone
@@ -107,10 +118,18 @@ def find_owners(
     )
 
 
+def _without_netlink(holders: frozenset[str], jobs: Mapping[str, JobAccess]) -> Owners:
+    """Any job that has the device open may have used it, and none can be measured."""
+    hidden: frozenset[Owner] = holders
+    if any(job.is_unreadable for job in jobs.values()):
+        hidden |= {Outsider.UNREADABLE}
+    return Owners(holders, unmeasured=hidden, hidden=hidden, is_blind=True) if hidden else NOBODY
+
+
 def _hidden(
     device: Device,
     usage: Usage,
-    population: NodeProcesses,
+    node: NodeProcesses,
     processes: Mapping[int, Owner],
     opened: Mapping[str, frozenset[str]],
     holders: frozenset[str],
@@ -119,20 +138,19 @@ def _hidden(
     hidden: set[Owner] = {
         job for job, files in opened.items() if not all(f.startswith("uverbs") for f in files)
     }
-    if 0 in usage.users:  # a protection domain that names nobody could be any holder's
+    if 0 in usage.users:  # A protection domain that names no process could be any holder's.
         hidden.update(holders or [Outsider.NO_JOB])
     if device.allows_hiding:
         for pid, owner in processes.items():
-            if (
-                population.jobs[owner].can_hide
-                if isinstance(owner, str)
-                else pid not in population.plain_outsiders
-            ):
+            can_hide = (
+                node.jobs[owner].can_hide if isinstance(owner, str) else pid not in node.plain_outsiders
+            )
+            if can_hide:
                 hidden.add(owner)
     return hidden
 
 
-def _left_out(
+def _not_worth_querying(
     everyone: set[Owner], processes: Mapping[int, Owner], usage: Usage, jobs: Mapping[str, JobAccess]
 ) -> set[Owner]:
     """Where nobody hides, one owner need not be queried: it gets what the others cannot have moved."""
@@ -143,6 +161,6 @@ def _left_out(
         if isinstance(owner, str) and owner in pairs:
             pairs[owner] += usage.users[pid]
     largest = max(sorted(pairs), key=pairs.__getitem__)
-    if pairs[largest] > MANY_PAIRS or (len(pairs) == 1 and not jobs[largest].wants_proof):
+    if pairs[largest] > MOST_QUERIED_PAIRS or (len(pairs) == 1 and not jobs[largest].wants_proof):
         return {largest}
     return set()
