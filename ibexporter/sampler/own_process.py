@@ -1,4 +1,4 @@
-"""What the daemon itself costs."""
+"""Reads the daemon's own start time, CPU time and resident memory."""
 
 import os
 import time

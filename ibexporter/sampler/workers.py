@@ -18,14 +18,17 @@ Result = TypeVar("Result")
 
 # A source has one read under way at most, so threads only pile up where sources are stuck.
 MOST_THREADS = 256
+# This many idle threads are kept, so that an ordinary sample starts none.
 SPARE_THREADS = 2
-# Another thread joins when fewer reads than this have begun in this time.
-SLOW_READS, SLOW_SECONDS = 4, 0.02
+# Another thread joins when fewer than FEWEST_READS have begun in SLOW_SECONDS. Quicker reads gain nothing by it.
+FEWEST_READS = 4
+SLOW_SECONDS = 0.02
+# A read that takes longer is reported as stuck. A shorter time would also report sources that are only slow.
 STALE_SECONDS = 10
 
 
 class Source(Generic[Result]):
-    """Something that is read again and again, and how that has gone."""
+    """A source is something that is read again and again. It holds the last read's result, time and error."""
 
     def __init__(self, name: str, device: str = "") -> None:
         self.name = name
@@ -39,7 +42,7 @@ class Source(Generic[Result]):
         self._result_at: float | None = None
 
     def take(self) -> Result | None:
-        """The result of the last read, once."""
+        """Returns the result of the last read, but only once."""
         if self.busy:
             return None
         result, self._result = self._result, None
@@ -97,14 +100,14 @@ class Workers:
             self._queue.append((source, read))
             self._awaited.add(source)
 
-    def wait(self, patience: float) -> None:
+    def wait(self, timeout_seconds: float) -> None:
         """Runs what is queued. A read that takes longer goes on, and its result is taken later."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout_seconds
         with self._lock:
             queued = None
             while self._awaited and (left := deadline - time.monotonic()) > 0:
                 # Quick reads only get in each other's way on several threads.
-                if self._queue and (queued is None or queued - len(self._queue) < SLOW_READS):
+                if self._queue and (queued is None or queued - len(self._queue) < FEWEST_READS):
                     self._add_thread()
                 queued = len(self._queue)
                 self._work_done.wait(min(left, SLOW_SECONDS) if self._queue else left)
@@ -127,7 +130,7 @@ class Workers:
         elif self.threads < MOST_THREADS:
             try:
                 threading.Thread(target=self._work, name="reader", daemon=True).start()
-            except RuntimeError:  # at the limit on tasks; those there are will get to it
+            except RuntimeError:  # The limit on tasks is reached, so the existing threads must do the read.
                 return
             self.threads += 1
 

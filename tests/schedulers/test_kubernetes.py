@@ -112,8 +112,8 @@ class Api(ThreadingHTTPServer):
 
 @pytest.fixture
 def api(tmp_path, node, monkeypatch):
-    monkeypatch.setattr(pods, "LONGEST_RETRY", 0.2)
-    monkeypatch.setattr(pods, "FIRST_RETRY", 0.05)
+    monkeypatch.setattr(pods, "LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(pods, "FIRST_RETRY_SECONDS", 0.05)
     with Api(tmp_path) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         write(tmp_path, {"token": "first"})

@@ -1,6 +1,5 @@
-"""Reads what a job's processes are doing, for as long as the analysis asks."""
+"""Takes the jobs that the analysis asks about, and returns each process's state, CPU time and file I/O."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,21 +9,22 @@ from msgspec.structs import replace
 from ibexporter.inspector.client import Inspector
 from ibexporter.kernel.cgroups import frozen_pids
 from ibexporter.model.workload import ACTIVITY_SECONDS, JobActivity
+from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
 
 @dataclass
-class _Entry:
+class _JobActivityReads:
     # Each job has its own source, so that one whose processes are stuck holds up no other.
     source: Source[JobActivity] = field(default_factory=lambda: Source("activity"))
-    due: float = -math.inf
+    timer: Timer = field(default_factory=Timer)
     latest: JobActivity | None = None
 
 
 class ActivitySampler:
     def __init__(self, inspector: Inspector) -> None:
         self._inspector = inspector
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _JobActivityReads] = {}
 
     def start(
         self, workers: Workers, now: float, jobs: Mapping[str, tuple[Sequence[int], Sequence[str]]]
@@ -34,9 +34,9 @@ class ActivitySampler:
             job_id: entry for job_id, entry in self._entries.items() if job_id in jobs or entry.source.busy
         }
         for job_id, (pids, cgroups) in jobs.items():
-            entry = self._entries.setdefault(job_id, _Entry())
-            if now >= entry.due:
-                entry.due = now + ACTIVITY_SECONDS
+            entry = self._entries.setdefault(job_id, _JobActivityReads())
+            if entry.timer.has_run_out(now):
+                entry.timer.restart(now, ACTIVITY_SECONDS)
                 workers.start(entry.source, partial(self._read, now, pids, cgroups), now)
 
     def collect(self) -> dict[str, JobActivity]:

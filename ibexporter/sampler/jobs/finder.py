@@ -1,6 +1,10 @@
-"""Looks through the cgroup tree, and failing that the process table, for every scheduler's jobs."""
+"""Finds every scheduler's jobs in the cgroup tree or, failing that, in the process table.
 
-import math
+A *home* is a cgroup under which a scheduler makes its jobs' cgroups. Known homes are listed at every call.
+A *search* of the whole tree finds new homes, and a *scan* of all processes finds jobs without cgroups.
+Those two cost more, so each has a timer.
+"""
+
 import os
 import pwd
 import re
@@ -16,23 +20,30 @@ from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import ProcessTable
 from ibexporter.sampler.jobs.pbs_tasks import PbsTasks
 from ibexporter.sampler.jobs.pods import PodWatch
+from ibexporter.sampler.timer import Timer
 from ibexporter.schedulers import SCHEDULERS, flux, pbs, slurm
 from ibexporter.schedulers.base import FoundJobs, Job, Scheduler
 from ibexporter.schedulers.kubernetes import KUBERNETES
 
+# Each job adds series to every scrape, so jobs beyond this number are only counted.
 MOST_JOBS = 1024
+# This limit bounds the time that one walk of the cgroup tree can take.
 MOST_DIRECTORIES = 20_000
-# Searching everything is paced by how much there is. Known homes are listed at every call.
-DIRECTORIES_PER_SECOND, PROCESSES_PER_SECOND = 20, 100
-LONGEST_PAUSE = 10
-# Between samples, neither is searched more often than this.
-GLANCE_PAUSE = 3
+# The pause after a search or a scan grows with its size, which keeps its cost about the same on any node.
+DIRECTORIES_PER_SECOND = 20
+PROCESSES_PER_SECOND = 100
+# However large the node is, a first job should not go unseen for longer than this.
+LONGEST_PAUSE_SECONDS = 10
+# Where a scheduler runs without cgroups, a scan must find its jobs almost as promptly as a listing would.
+SCHEDULER_SCAN_SECONDS = 3
+# A glance must stay cheap, so it starts a search or a scan only this long after jobs were last looked for.
+GLANCE_PAUSE_SECONDS = 3
 # A node runs one batch scheduler. Once its home is known, others are seldom looked for.
-SETTLED_PAUSE = 60
-# How often to search a tree that seems unchanged, and the processes of a node whose jobs have cgroups.
+SETTLED_PAUSE_SECONDS = 60
+# A tree that seems unchanged, and the processes of a node whose jobs have cgroups, rarely show anything new.
 SELDOM_SECONDS = 600
 
-# Schedulers that only a configured cgroup pattern can recognise.
+# Only a configured cgroup pattern can recognise the jobs of these schedulers.
 OTHER_SUPERVISORS = {"sge_shepherd": "gridengine", "condor_starter": "htcondor"}
 
 _USER_SLICE = re.compile(r"/user\.slice/user-(\d+)\.slice$")
@@ -40,7 +51,8 @@ _USER_SLICE = re.compile(r"/user\.slice/user-(\d+)\.slice$")
 
 @dataclass
 class _Walk:
-    jobs: dict[str, tuple[Scheduler, str, int]] = field(default_factory=dict)  # by path
+    # Each job's cgroup path leads to its scheduler, its name and its inode.
+    jobs: dict[str, tuple[Scheduler, str, int]] = field(default_factory=dict)
     homes: set[str] = field(default_factory=set)
     directories: int = 0
     stamps: Stamps = field(default_factory=Stamps)
@@ -62,14 +74,17 @@ class JobFinder:
         self._tree = tree
         self._procfs = procfs
         self._pods = pods
-        self._claims = PbsTasks(inspector)
+        self._pbs_tasks = PbsTasks(inspector)
         self._schedulers = (*(Scheduler("custom", re.compile(f"(?:{p})$")) for p in patterns), *SCHEDULERS)
         self._table = ProcessTable(procfs)
-        self._hosts: set[str] = set()
-        self._next_search = self._next_scan = self._searched_at = self._found_at = -math.inf
-        self._search = self._last = _Walk()
+        self._hosting_pods: set[str] = set()
+        self._searches = Timer()
+        self._unchanged_searches = Timer()
+        self._scans = Timer()
+        self._glance_finds = Timer()
+        self._last_search = self._last_listing = _Walk()
         self._found = FoundJobs()
-        self._lock = threading.Lock()  # glances come from another thread
+        self._lock = threading.Lock()  # Glances come from another thread.
         self._without_cgroups: list[Job] = []
         self._unrecognised: dict[str, int] = {}
 
@@ -80,57 +95,62 @@ class JobFinder:
 
     def has_news(self, now: float) -> bool:
         """Whether `find` would give something else than it last did."""
-        next_search = (
-            math.inf if self._search.homes else self._next_search
-        )  # another home can wait for a sample
-        is_due = now >= max(min(next_search, self._next_scan), self._found_at + GLANCE_PAUSE)
-        if not is_due and not self._pods.is_waiting and self._last.stamps.hold():
+        # Once one home is known, the search for another can wait for a sample.
+        is_search_due = not self._last_search.homes and self._searches.has_run_out(now)
+        is_due = (is_search_due or self._scans.has_run_out(now)) and self._glance_finds.has_run_out(now)
+        if not is_due and not self._pods.is_waiting and self._last_listing.stamps.hold():
             return False
         with self._lock:
             return self._find(now) != self._found
 
     def _find(self, now: float) -> FoundJobs:
-        self._found_at = now
+        self._glance_finds.restart(now, GLANCE_PAUSE_SECONDS)
         in_cgroups = self._jobs_in_cgroups(now)
         jobs = [job for job in in_cgroups if job.scheduler is not KUBERNETES]
         jobs += self._pods.group([job for job in in_cgroups if job.scheduler is KUBERNETES], now)
         # A node runs one batch scheduler, so any job of one shows that its layout is known.
         if any(not job.scheduler.hosts_others for job in jobs):
             self._without_cgroups, self._unrecognised = [], {}
-        elif now >= self._next_scan:
+        elif self._scans.has_run_out(now):
             self._scan_processes(now)
         jobs += self._without_cgroups
         return FoundJobs(tuple(jobs[:MOST_JOBS]), self._unrecognised, max(0, len(jobs) - MOST_JOBS))
 
     def _jobs_in_cgroups(self, now: float) -> list[Job]:
-        is_due = now >= self._next_search
-        if is_due and (now >= self._searched_at + SELDOM_SECONDS or not self._search.stamps.hold()):
-            search = self._search = self._walk(self._tree.roots, thorough=True)
-            self._searched_at = now
+        is_due = self._searches.has_run_out(now)
+        if is_due and (self._unchanged_searches.has_run_out(now) or not self._last_search.stamps.hold()):
+            search = self._last_search = self._walk(self._tree.roots, thorough=True)
+            self._unchanged_searches.restart(now, SELDOM_SECONDS)
             # A pod with Slurm inside is not a job: the Slurm jobs in it are.
-            self._hosts = {
+            self._hosting_pods = {
                 path for path in search.jobs if any(home.startswith(f"{path}/") for home in search.homes)
             }
-        walk = self._walk(self._search.homes, thorough=False)
+        walk = self._walk(self._last_search.homes, thorough=False)
         if is_due:
-            pause = min(self._search.directories / DIRECTORIES_PER_SECOND, LONGEST_PAUSE)
-            pause = LONGEST_PAUSE if self._search.homes else pause
-            self._next_search = now + (SETTLED_PAUSE if self._has_batch_home else pause)
+            self._searches.restart(now, self._search_pause_seconds())
         # With cgroup v1 a job has one cgroup under each controller.
         jobs: dict[tuple[str, str], Job] = {}
         for path, (scheduler, name, inode) in sorted(walk.jobs.items()):
-            if path not in self._hosts:
+            if path not in self._hosting_pods:
                 earlier = jobs.get((scheduler.name, name), Job(scheduler, name, inode))
-                steps = earlier.steps.union(
-                    e.name for e in (walk.list(path) if scheduler.step_prefix else ())
-                )
+                steps = earlier.steps
+                if scheduler.step_prefix:
+                    steps = steps.union(entry.name for entry in walk.list(path))
                 jobs[scheduler.name, name] = Job(
                     scheduler, name, earlier.run, (*earlier.cgroups, path), steps=steps
                 )
-        self._last = walk
+        self._last_listing = walk
         return list(jobs.values())
 
+    def _search_pause_seconds(self) -> float:
+        if self._has_batch_home:
+            return SETTLED_PAUSE_SECONDS
+        if self._last_search.homes:
+            return LONGEST_PAUSE_SECONDS
+        return min(self._last_search.directories / DIRECTORIES_PER_SECOND, LONGEST_PAUSE_SECONDS)
+
     def _walk(self, tops: Iterable[str], thorough: bool) -> _Walk:
+        """A thorough walk enters every trusted directory. Any other stays within the homes."""
         walk = _Walk()
         queue = [(top, False) for top in tops]
         seen = {top for top, _ in queue}
@@ -176,12 +196,14 @@ class JobFinder:
     @property
     def _has_batch_home(self) -> bool:
         return any(
-            s.home.search(home) for s in (slurm.SLURM, pbs.PBS, pbs.TORQUE) for home in self._search.homes
+            s.home.search(home)
+            for s in (slurm.SLURM, pbs.PBS, pbs.TORQUE)
+            for home in self._last_search.homes
         )
 
     @cached_property
     def _tree_owner(self) -> int:
-        """Root, except in a captured tree."""
+        """The owner is root, except in a captured tree."""
         return os.stat(self._tree.roots[0]).st_uid
 
     @cached_property
@@ -194,19 +216,19 @@ class JobFinder:
     def _scan_processes(self, now: float) -> None:
         self._table.refresh()
         processes = self._table.processes
-        has_cgroups = self._has_batch_home
-        # Without cgroups, jobs must be found almost as promptly as with them.
-        longest = (
-            3 if any(status.name in ("slurmd", pbs.MOM) for status in processes.values()) else LONGEST_PAUSE
-        )
-        self._next_scan = now + (
-            SELDOM_SECONDS if has_cgroups else min(len(processes) / PROCESSES_PER_SECOND, longest)
-        )
-        self._without_cgroups = (
-            [] if has_cgroups else list(slurm.jobs_without_cgroups(self._procfs, self._table))
-        )
-        if not has_cgroups and (tasks := pbs.tasks(self._table)):
-            self._without_cgroups += pbs.jobs_without_cgroups(self._claims.of(tasks, now), self._table)
+        if self._has_batch_home:
+            pause: float = SELDOM_SECONDS
+        else:
+            has_scheduler = any(status.name in ("slurmd", pbs.MOM) for status in processes.values())
+            longest = SCHEDULER_SCAN_SECONDS if has_scheduler else LONGEST_PAUSE_SECONDS
+            pause = min(len(processes) / PROCESSES_PER_SECOND, longest)
+        self._scans.restart(now, pause)
+        self._without_cgroups = []
+        if not self._has_batch_home:
+            self._without_cgroups += slurm.jobs_without_cgroups(self._procfs, self._table)
+            if tasks := pbs.tasks(self._table):
+                job_ids = self._pbs_tasks.job_ids(tasks, now)
+                self._without_cgroups += pbs.jobs_without_cgroups(job_ids, self._table)
 
         names = OTHER_SUPERVISORS | {name: s.name for s in reversed(SCHEDULERS) for name in s.supervisors}
         recognised = {pid for job in self._without_cgroups for pid in job.pids}
@@ -218,5 +240,6 @@ class JobFinder:
                 if (parent := processes.get(status.parent)) and parent.name in names
             )
         )
-        if self._unrecognised:  # it may be only a job that is starting or ending
-            self._next_scan = min(self._next_scan, now + LONGEST_PAUSE)
+        # An unrecognised process may only belong to a job that is starting or ending.
+        if self._unrecognised:
+            self._scans.restart(now, min(pause, LONGEST_PAUSE_SECONDS))

@@ -1,4 +1,7 @@
-"""Reads everything about one job. This runs on a worker, because a job's processes can make it hang."""
+"""Takes a job and its last reading, and returns a new reading of its processes, owner and hints.
+
+This runs on a worker, because a job's processes can make it hang.
+"""
 
 import os
 import pwd
@@ -20,14 +23,17 @@ from ibexporter.schedulers.base import Job, Place, Scheduler
 
 # Ranks mostly have the same settings and libraries, or one set for each rail.
 MOST_RUNTIMES = 512
+# A job sets its own node lists and names, so these limits bound what it can make the daemon keep.
 MOST_HOST_LISTS = 10
-LONGEST_LABEL = 128
+LONGEST_LABEL_CHARACTERS = 128
+# A job's first few processes may be root's, but looking at all of them for its user would cost too much.
+OWNER_PROCESSES = 8
 # However many of one user's jobs are stuck, they tie up only this many threads.
 MOST_READS_PER_USER = 4
 
 
 class Inspected(Record, frozen=True):
-    # None if no process is left in the job. While its ID is not known, the reading's is empty.
+    # The reading is None if no process is left in the job. Its ID is empty until the job's is known.
     reading: JobReading | None
     postponed: bool = False
 
@@ -39,7 +45,8 @@ class Inspection:
         self._inspector = inspector
         self.settings = settings
         self._lock = threading.Lock()
-        self._under_way: dict[int, tuple[object, float]] = {}  # by thread: for which user, and since when
+        # For each thread that is reading, this holds the job's user and the time at which it began.
+        self._under_way: dict[int, tuple[object, float]] = {}
 
     def read(self, job: Job, before: JobReading, is_thorough: bool) -> Inspected:
         """A thorough reading looks again at the descriptors that were files."""
@@ -52,18 +59,19 @@ class Inspection:
             return Inspected(None)
         job_id = before.id or scheduler.resolve_id(job.name, members, self._place)
         before = replace(before, id=job_id, pids=members.pids, cgroup_ids=members.cgroup_ids, pods=job.pods)
-        statuses = (read_status(self._place.procfs, pid) for pid in members.pids[:8])
+        statuses = (read_status(self._place.procfs, pid) for pid in members.pids[:OWNER_PROCESSES])
         uid = before.uid or next((status.uid for status in statuses if status and status.uid), 0)
         # On Kubernetes, a namespace is the nearest thing to a user.
-        reader, now = job.name.partition("/")[0] if job.pods else uid, time.monotonic()
+        owner = job.name.partition("/")[0] if job.pods else uid
+        now = time.monotonic()
         with self._lock:
-            others = [began for user, began in self._under_way.values() if user == reader]
+            others = [began for user, began in self._under_way.values() if user == owner]
             if len(others) >= MOST_READS_PER_USER:
                 is_stuck = now - max(others) > STALE_SECONDS
                 return Inspected(
                     replace(before, obstacle="processes_stuck") if is_stuck else before, postponed=True
                 )
-            self._under_way[threading.get_ident()] = (reader, now)
+            self._under_way[threading.get_ident()] = (owner, now)
         try:
             return Inspected(self._read_processes(job, members, before, is_thorough))
         finally:
@@ -76,55 +84,48 @@ class Inspection:
         scheduler = job.scheduler
         known = {process.pid: process for process in before.processes}
         wanted = {pid: known[pid].known if pid in known else KnownProcess() for pid in members.pids}
+        if is_thorough:
+            wanted = {pid: KnownProcess(process.version) for pid, process in wanted.items()}
         try:
-            fresh = self._inspector.read(
-                {pid: KnownProcess(k.version) for pid, k in wanted.items()} if is_thorough else wanted
-            )
+            fresh = self._inspector.read(wanted)
             trusted = Hints() if before.processes else scheduler.trusted_hints(job.name, self._place)
         except HelperUnreachable:
             return replace(before, obstacle="inspector_unreachable")
         processes = _with_runtimes([p for p in fresh if not _is_supervisor(p, scheduler)], known)
 
-        # The scheduler may start something of root's in the job, with none of the job's variables.
-        own = (
-            p
-            for p in processes
-            if p.uid or not scheduler.step_prefix or (p.runtime and p.runtime.environment)
-        )
-        uids = [uid for uid in (before.uid, *(process.uid for process in own)) if uid is not None]
-        uid = next(filter(None, uids), 0) if uids else None
+        uid = _job_uid(before.uid, processes, scheduler)
         user = before.user if uid == before.uid else _user_name(uid)
-        if job.pods:  # its containers choose their own users, who are not the node's
+        if job.pods:  # A pod's containers choose their own users, who are not the node's.
             uid, user = 0, ""
         hints = _merge(before.hints, trusted)
         for runtime in {id(p.runtime): p.runtime for p in processes if p.runtime and p.uid == uid}.values():
             hints = _merge(hints, scheduler.hints(runtime.environment))
         owned = [process for process in processes if job.pods or uid in (process.uid, None)]
-        unreadable = bool(owned) and not any(process.readable for process in owned)
-        hidden = (
-            bool(members.pids)
-            and not fresh
-            and (before.uid is None or (bool(job.pods) and not before.processes))
-        )
-        prefix = scheduler.step_prefix
+        is_first_reading = before.uid is None or (bool(job.pods) and not before.processes)
+        obstacle = ""
+        if owned and not any(process.readable for process in owned):
+            obstacle = "no_permission"
+        elif members.pids and not fresh and is_first_reading:
+            obstacle = "processes_hidden"
+        steps = {}
+        if prefix := scheduler.step_prefix:
+            steps = {pid: as_text(name).removeprefix(prefix) for pid, name in members.branches.items()}
         return replace(
             before,
             uid=uid,
             user=user,
             hints=hints,
             processes=processes,
-            steps={pid: as_text(name).removeprefix(prefix) for pid, name in members.branches.items()}
-            if prefix
-            else {},
+            steps=steps,
             output=before.output or next((p.output for p in owned if p.output.startswith("/")), ""),
             is_cut_short=members.is_cut_short
             or any(p.is_cut_short or (p.readable and not p.runtime) for p in processes),
             exempt=self._is_exempt(before.id, uid, user),
-            obstacle="no_permission" if unreadable else "processes_hidden" if hidden else "",
+            obstacle=obstacle,
         )
 
     def _is_exempt(self, job_id: str, uid: int | None, user: str) -> bool:
-        """Only by what the job cannot forge."""
+        """An exemption rests only on what the job cannot forge."""
         exempt = self.settings.exempt
         if (
             exempt.everything
@@ -137,6 +138,16 @@ class Inspection:
         except OSError:
             return False
         return marker is not None and marker.st_uid in (0, os.getuid())
+
+
+def _job_uid(known_uid: int | None, processes: Sequence[Process], scheduler: Scheduler) -> int | None:
+    """Returns the first user other than root, or else root, or None if no process is the job's own."""
+    # The scheduler may start something of root's in the job, with none of the job's variables.
+    own = (
+        p for p in processes if p.uid or not scheduler.step_prefix or (p.runtime and p.runtime.environment)
+    )
+    uids = [uid for uid in (known_uid, *(process.uid for process in own)) if uid is not None]
+    return next(filter(None, uids), 0) if uids else None
 
 
 def _is_supervisor(process: Process, scheduler: Scheduler) -> bool:
@@ -165,7 +176,7 @@ def _with_runtimes(fresh: Sequence[Process], known: Mapping[int, Process]) -> tu
 def _merge(known: Hints, seen: Hints) -> Hints:
     """Names keep their first value, so that labels stay put. Steps may cover fewer nodes than their job."""
     texts = {
-        field: value or getattr(seen, field)[:LONGEST_LABEL]
+        field: value or getattr(seen, field)[:LONGEST_LABEL_CHARACTERS]
         for field, value in asdict(known).items()
         if isinstance(value, str)
     }

@@ -1,4 +1,4 @@
-"""Looks up the names of the few addresses that carry a job's traffic."""
+"""Takes the few addresses that carry a job's traffic, and keeps their host names from reverse lookups."""
 
 import ipaddress
 import socket
@@ -10,12 +10,20 @@ from msgspec.structs import replace
 
 from ibexporter.kernel.files import as_text
 from ibexporter.model.readings import SourceStatus
+from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
+# A large job's lookups are spread over several samples, to spare the name server.
 LOOKUPS_PER_SAMPLE = 16
-MOST_LOOKUPS = 64  # under way at once
+# Each lookup that is under way holds a thread, and a dead name server must not take them all.
+MOST_LOOKUPS = 64
+# This limit bounds the cache's memory. Beyond it, the newer half is kept.
 MOST_NAMES = 20_000
-NAME_LIFETIME, NO_NAME_LIFETIME = 3600, 600
+# Names seldom change, but a lookup that found none may have failed only for the moment.
+NAME_SECONDS = 3600
+NO_NAME_SECONDS = 600
+# Dropping expired names goes through the whole cache, so it is not done at every sample.
+PURGE_SECONDS = 60
 
 
 def _look_up(address: bytes) -> str:
@@ -32,7 +40,7 @@ class NameSampler:
         self._lookups: dict[bytes, Source[str]] = {}
         self._last: Source[str] = Source("names")
         self._expiry: dict[bytes, float] = {}
-        self._next_purge = 0.0
+        self._purges = Timer()
         self.names: dict[bytes, str] = {}
 
     def start(self, workers: Workers, now: float, wanted: Sequence[bytes]) -> None:
@@ -48,13 +56,13 @@ class NameSampler:
         for address in [address for address, source in self._lookups.items() if not source.busy]:
             self._last = self._lookups.pop(address)
             name = self.names[address] = self._last.take() or ""
-            self._expiry[address] = now + (NAME_LIFETIME if name else NO_NAME_LIFETIME)
-        if now >= self._next_purge or len(self.names) > MOST_NAMES:
-            self._next_purge = now + NO_NAME_LIFETIME / 10
+            self._expiry[address] = now + (NAME_SECONDS if name else NO_NAME_SECONDS)
+        if self._purges.has_run_out(now) or len(self.names) > MOST_NAMES:
+            self._purges.restart(now, PURGE_SECONDS)
             fresh = [(address, until) for address, until in self._expiry.items() if until > now]
             self._expiry = dict(fresh[-MOST_NAMES // 2 :] if len(fresh) > MOST_NAMES else fresh)
             self.names = {address: self.names[address] for address in self._expiry}
 
     def status(self, now: float) -> SourceStatus:
         oldest = next(iter(self._lookups.values()), self._last)
-        return replace(oldest.status(now), age=0)  # it is read on demand
+        return replace(oldest.status(now), age=0)  # Names are read on demand, so they have no age.

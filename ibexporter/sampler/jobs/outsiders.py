@@ -1,4 +1,7 @@
-"""Reads the few processes outside any job that use a device, to learn whether they can hide queue pairs."""
+"""Takes the processes outside any job that use a device, and returns their libraries and settings.
+
+Those tell the analysis whether such a process can have queue pairs that the kernel does not list.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,7 +11,9 @@ from ibexporter.model.workload import KnownProcess, Process, Runtime
 from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
+# A node usually has few such processes, and the limit bounds the cost where it has many.
 MOST_OUTSIDERS = 256
+# A new process is read at once. A known one is read again only in case it has loaded another library.
 REREAD_SECONDS = 60
 
 

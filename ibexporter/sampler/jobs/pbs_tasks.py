@@ -1,4 +1,7 @@
-"""Learns which PBS job each of the MOM's tasks says it is, on threads of its own: reading a process can hang."""
+"""Takes the processes that PBS's node daemon has started, and returns the PBS_JOBID in each one's environment.
+
+Reading a process can hang, so the reads run on threads of their own.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -7,7 +10,8 @@ from ibexporter.inspector.client import Inspector
 from ibexporter.model.workload import KnownProcess
 from ibexporter.sampler.workers import Source, Workers
 
-PATIENCE = 0.2
+# This wait is part of finding the jobs, so it must be shorter than a sample's wait for that.
+WAIT_SECONDS = 0.2
 
 
 class PbsTasks:
@@ -17,14 +21,14 @@ class PbsTasks:
         self._reads: dict[int, Source[str]] = {}
         self._known: dict[int, str] = {}
 
-    def of(self, pids: Collection[int], now: float) -> dict[int, str]:
-        """A task keeps its first claim."""
+    def job_ids(self, pids: Collection[int], now: float) -> dict[int, str]:
+        """A task keeps the first ID that it showed."""
         self._reads = {pid: self._reads.get(pid) or Source("tasks") for pid in pids if pid not in self._known}
         for pid, source in self._reads.items():
             self._workers.start(source, partial(self._read, pid), now)
-        self._workers.wait(PATIENCE)
+        self._workers.wait(WAIT_SECONDS)
         self._known = {
-            pid: claim for pid in pids if (claim := self._known.get(pid) or self._reads[pid].take())
+            pid: job_id for pid in pids if (job_id := self._known.get(pid) or self._reads[pid].take())
         }
         return self._known
 

@@ -1,4 +1,4 @@
-"""Watches the TCP sockets of each network namespace that a job uses, and only while there are jobs."""
+"""Takes the jobs' readings, and returns the TCP sockets of each network namespace that a job uses."""
 
 import math
 import socket
@@ -15,27 +15,37 @@ from ibexporter.kernel.processes import namespace_of
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.readings import SourceStatus
 from ibexporter.model.workload import JobReading
-from ibexporter.sampler.timer import Timer
+from ibexporter.sampler.timer import EARLY_SECONDS, Timer
 from ibexporter.sampler.workers import Source, Workers
 
+# Each namespace costs open netlink sockets, and a dump of its own at each sample.
 MOST_NAMESPACES = 128
-# A dump's cost grows with its sockets. Up to 30,000 of them, a fallback is still seen within ten seconds.
-SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE, MOST_SOCKETS_PER_SECOND = 330, 3, 10_000
+# A dump's cost grows with its sockets, and so does the pause after it. The pause stays at the usual longest
+# from 1,000 to 30,000 sockets, so that a fallback is still seen within ten seconds.
+SOCKETS_PER_SECOND = 330
+USUAL_LONGEST_PAUSE_SECONDS = 3
+MOST_SOCKETS_PER_SECOND = 10_000
+# A pause is cut by this much, because samples come a little early or late.
+PAUSE_ALLOWANCE_SECONDS = 0.2
+# A failed dump is tried again soon. A namespace that could not be opened will probably fail again.
+DUMP_RETRY_SECONDS = 1
 RETRY_SECONDS = 30
-ADDRESS_LIFETIME = 60
-# Close events of a job's last sockets come after the job has gone.
-AFTERMATH_SECONDS = 4
+# A namespace's addresses seldom change, so most dumps leave them out.
+ADDRESS_SECONDS = 60
+# The close events of a job's last sockets come after the job has gone.
+LINGER_SECONDS = 4
 
 
-def _pause(sockets: int) -> float:
-    return max(min(sockets / SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE), sockets / MOST_SOCKETS_PER_SECOND)
+def _pause_seconds(sockets: int) -> float:
+    usual = min(sockets / SOCKETS_PER_SECOND, USUAL_LONGEST_PAUSE_SECONDS)
+    return max(usual, sockets / MOST_SOCKETS_PER_SECOND)
 
 
 @dataclass
-class _Watch:
+class _NamespaceWatch:
     open: Callable[[], Sequence[socket.socket]]
     source: Source[NetworkReading] = field(default_factory=lambda: Source("sockets"))
-    address_reads: Timer = field(default_factory=lambda: Timer(ADDRESS_LIFETIME))
+    address_reads: Timer = field(default_factory=lambda: Timer(ADDRESS_SECONDS))
     network: Network | None = None
     read_at: float = -math.inf
     next_read: float = -math.inf
@@ -47,11 +57,13 @@ class _Watch:
         return not self.source.is_stale(now) and (self.has_worked or not self.source.error)
 
     def read(self, now: float) -> NetworkReading:
-        self.read_at, self.next_read = now, now + (1 if self.network else RETRY_SECONDS)
+        self.read_at = now
+        # This time stands only if the read below raises.
+        self.next_read = now + (DUMP_RETRY_SECONDS if self.network else RETRY_SECONDS)
         self.network = self.network or Network(self.open())
         reading = self.network.read(now, self.address_reads.due(now))
         self.has_worked = True
-        self.next_read = now + _pause(self.network.size) - 0.2  # samples come a little early or late
+        self.next_read = now + _pause_seconds(self.network.size) - PAUSE_ALLOWANCE_SECONDS
         return reading
 
 
@@ -59,10 +71,10 @@ class SocketSampler:
     def __init__(self, procfs: Root, inspector: Inspector, enabled: bool) -> None:
         self._enabled = enabled and procfs.live
         self._inspector = inspector
-        self._watches: dict[int, _Watch] = {}
+        self._watches: dict[int, _NamespaceWatch] = {}
         self._errors = 0
         self._jobs: Sequence[JobReading] = ()
-        self._foreign: dict[int, int] = {}  # a process in each namespace
+        self._pid_by_namespace: dict[int, int] = {}
         self.own_network = namespace_of("/proc/self/ns/net")
         self.new_sockets: list[Socket] = []
 
@@ -74,21 +86,22 @@ class SocketSampler:
             if len(jobs) < len(self._jobs):
                 self.hurry()
             self._jobs = jobs
-            self._foreign = {
+            self._pid_by_namespace = {
                 p.network: p.pid for job in jobs for p in job.processes if p.sockets and p.network
             }
-            self._foreign.pop(self.own_network, None)
-        for network, pid in self._foreign.items():
+            self._pid_by_namespace.pop(self.own_network, None)
+        for network, pid in self._pid_by_namespace.items():
             self._need(network, partial(self._inspector.open_network, pid), now)
         if jobs:
             self._need(self.own_network, open_sockets, now)
         # An open netlink socket keeps its namespace alive.
         self._watches = {
-            n: w for n, w in self._watches.items() if now - w.needed_at < AFTERMATH_SECONDS or w.source.busy
+            n: w for n, w in self._watches.items() if now - w.needed_at < LINGER_SECONDS or w.source.busy
         }
         return [network for network, watch in self._watches.items() if watch.works(now)]
 
     def hurry(self) -> None:
+        """Makes the next sample read every open namespace, however many sockets it has."""
         for watch in self._watches.values():
             if watch.network:
                 watch.next_read = watch.read_at = -math.inf
@@ -98,9 +111,7 @@ class SocketSampler:
         if has_jobs:
             self._need(self.own_network, open_sockets, now)
         for watch in self._watches.values():
-            if now >= max(
-                watch.next_read, watch.read_at + pause - 0.5
-            ):  # samples come a little early or late
+            if now >= max(watch.next_read, watch.read_at + pause - EARLY_SECONDS):
                 workers.start(watch.source, partial(watch.read, now), now)
 
     def collect(self) -> dict[int, NetworkReading]:
@@ -108,7 +119,8 @@ class SocketSampler:
         for network, watch in self._watches.items():
             if reading := watch.source.take():
                 readings[network] = reading
-                self._errors += reading.overflowed
+                if reading.overflowed:
+                    self._errors += 1
                 before, watch.cookies = watch.cookies, {s.cookie for s in reading.sockets}
                 if not watch.cookies <= before:
                     self.new_sockets += [s for s in reading.sockets if s.cookie not in before]
@@ -130,5 +142,5 @@ class SocketSampler:
 
     def _need(self, network: int, opener: Callable[[], Sequence[socket.socket]], now: float) -> None:
         if self._enabled and (network in self._watches or len(self._watches) < MOST_NAMESPACES):
-            watch = self._watches.get(network) or self._watches.setdefault(network, _Watch(opener))
+            watch = self._watches.get(network) or self._watches.setdefault(network, _NamespaceWatch(opener))
             watch.open, watch.needed_at = opener, now
