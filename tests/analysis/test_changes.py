@@ -5,7 +5,7 @@ from tests.support.simulation import GB, MB, Node
 
 
 def changes_in(node, seconds):
-    return [change for _ in range(seconds) if node.tick() for change in node._analyzer.changes]
+    return [change for _ in range(seconds) if node.tick() for change in node.pipeline.analyzer.changes]
 
 
 def test_a_fallback_comes_once_with_its_figures_and_its_causes_evidence():
@@ -43,7 +43,7 @@ def test_a_verdict_that_rests_on_no_traffic_has_no_figures():
 def test_a_finding_comes_with_its_evidence_and_goes():
     node = Node()
     flow = node.flow("A", 0)
-    (came,) = [change for _ in range(80) if node.tick(5) for change in node._analyzer.changes]
+    (came,) = [change for _ in range(80) if node.tick(5) for change in node.pipeline.analyzer.changes]
     assert (came.subject, came.after) == ("finding", "never_connected")
     assert came.evidence
     flow.sends = flow.receives = GB

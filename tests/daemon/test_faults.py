@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from ibexporter.analysis import analyzer as analysis
 from ibexporter.analysis.attribution import Attribution
+from ibexporter.analysis.job.table import MOST_ENDED_JOBS
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.networks import Networks
 from ibexporter.inspector.client import HelperUnreachable, Inspector
@@ -186,7 +186,7 @@ def test_series_are_capped(tree, node):
     metrics = wait_for(lambda: len((m := node.tick(4)).find("ib_job_info")) == 1024 and m)
     assert metrics.value("ibexporter_jobs_over_limit") == 76
     shutil.rmtree(tree.cgroups / SLURM_SCOPE)
-    assert len(node.tick().find("ib_job_first_seen_timestamp_seconds")) == analysis.MOST_ENDED_JOBS
+    assert len(node.tick().find("ib_job_first_seen_timestamp_seconds")) == MOST_ENDED_JOBS
 
 
 @pytest.mark.parametrize("method", ["socket.socket.accept", "threading.Thread.start"])
@@ -242,7 +242,7 @@ def test_an_exception_in_a_sample_loses_no_job_and_leaves_none_running(tree, nod
     assert node.tick(400).labels("ib_job_first_seen_timestamp_seconds", "job_id") == {"0", "3"}
 
 
-@pytest.mark.parametrize("method", ["see", "update", "examine", "view"])
+@pytest.mark.parametrize("method", ["set_reading", "add_port_use", "decide", "examine", "view"])
 def test_an_exception_in_one_jobs_analysis_costs_that_job_alone(tree, node, monkeypatch, caplog, method):
     ports = {job: tree.device(f"mlx5_{job}") for job in (1, 2)}
     for job, port in ports.items():

@@ -1,40 +1,45 @@
-"""Follows one job from its first sight to a little after its end."""
+"""Holds one job's state from its first sight to its end. Its readings and port use go in, and its view comes out.
+
+A sample calls `set_reading` if the job was read anew, then `add_port_use`, `decide` (or `end`), `examine` if
+findings are due, and `view`. A step is one set of ranks, and each step gets a verdict of its own.
+"""
 
 import ipaddress
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ibexporter.analysis.job.explanation import ExplainedVerdict, Explainer, JobSample, NodeState, facts_of
 from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, FindingTracker, JobBytes, Subject
 from ibexporter.analysis.job.lifetime import Lifetime
-from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, Role, build_profile, library
+from ibexporter.analysis.job.port_use import JobPorts, JobPortUse
+from ibexporter.analysis.job.profile import Profile, Role, build_profile
 from ibexporter.analysis.job.totals import Totals
 from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, VerdictFigures, VerdictTracker
-from ibexporter.analysis.link.lane_use import LaneRequest
 from ibexporter.analysis.link.loads import FabricUse
+from ibexporter.analysis.networks import JobSockets
 from ibexporter.analysis.rdma.owners import JobAccess
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.diagnoses import causes
-from ibexporter.diagnoses.facts import JobFacts
-from ibexporter.diagnoses.requests import check_requests, lane_request_of
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
-from ibexporter.model.records import Record
-from ibexporter.model.snapshot import Finding, JobState, JobView, PortState
+from ibexporter.model.snapshot import JobState, JobView, PortState
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import TICKS_PER_SECOND, JobActivity, JobReading
 
-PEERS_SHOWN = 8
-# A step's verdict is shown for this long after its ranks have gone, unless the next step shows its own.
-VERDICT_LINGERS = 60
-# Past a limit, what was not read could change any other verdict.
-CONVICTIONS = (Verdict.TCP_FALLBACK, Verdict.MIXED)
-# With these, a job that seems silent may not be.
-BLIND_SPOTS = (
+# A report names this many peers, which shows their network and still fits on a line or two.
+MOST_PEERS_SHOWN = 8
+# A step's verdict is shown this long after its ranks have gone, so that a scrape each minute sees it.
+LAST_VERDICT_SECONDS = 60
+# A job's first reading of its sockets covers no time, so it counts as this long to give a finite rate.
+SHORTEST_READING_SECONDS = 0.1
+# A step is named after at most this many of the scheduler's steps, to keep its name short.
+MOST_STEP_NAMES = 3
+# With these reasons for `unknown`, a job that seems silent may not be.
+REASONS_THAT_HIDE_TRAFFIC = (
     "network_namespace",
     "sockets_unreadable",
     "traffic_unattributable",
@@ -43,322 +48,265 @@ BLIND_SPOTS = (
 )
 
 
-class NodeView(Record, frozen=True):
-    """The node, as one job's verdict sees it at one sample."""
-
-    now: float
-    ports: Sequence[PortState]
-    has_adapter: bool
-    own_network: int
-    sockets_were_read: bool
-    sockets_obstacle: str
-
-
-class ExplainedVerdict(NamedTuple):
-    verdict: Verdict = Verdict.IDLE
-    unknown_reason: str = ""
-    causes: tuple[Finding, ...] = ()
-
-
 @dataclass
 class _Times:
-    began: float
+    first_seen: float
     counted: float
     sockets_read: float
-    traffic: tuple[float, float] | None = None  # the first and the last
+    first_traffic: float | None = None
+    last_traffic: float | None = None
 
 
 @dataclass
 class _Ranks:
-    """Those that are being judged, which may have gone a moment ago."""
+    """The ranks of the present step, which lasts until their last bytes have been read."""
 
-    identities: frozenset[tuple[int, int]] = frozenset()
+    identities: frozenset[tuple[int, int]] = frozenset()  # Each is a PID and its start time.
     gone_at: float | None = None
-    facts: JobFacts = field(default_factory=lambda: JobFacts((), NO_RUNTIME, (), holds_device=False))
-    # A link that fails or is repaired later does not change why the ranks chose TCP.
-    ports_at_start: Sequence[PortState] | None = None
-    ports_at_fallback: Sequence[PortState] | None = None
-    basis: tuple[object, ...] = ()
-    incomplete: JobFacts | None = None  # that of the last fallback, if some of its files could not be read
-    explained: ExplainedVerdict = field(default_factory=ExplainedVerdict)
-    lane_request: LaneRequest | None = None
-    # What the ranks before them were found to do, and until when that is shown.
-    before: tuple[ExplainedVerdict, float] = field(default_factory=lambda: (ExplainedVerdict(), -math.inf))
+    # The verdict of the step before is shown until this step has its own, or until this time.
+    last_verdict: ExplainedVerdict = field(default_factory=ExplainedVerdict)
+    last_verdict_until: float = -math.inf
 
 
 class JobTracker:
     def __init__(self, reading: JobReading, now: float, wall_time: float) -> None:
         self.reading = JobReading(reading.id, reading.scheduler, reading.run)
-        self.profile = Profile()
-        self.tcp = TcpAccount(reading.predates)
-        self.verdicts = VerdictTracker()
-        self.totals = Totals(now)
-        self.ports: frozenset[PortId] = frozenset()
-        # For each port on which it has resources: the bytes there that may yet prove to be its own.
-        self.undecided: dict[PortId, int] = {}
-        self.pending_since = math.inf  # when the first of those bytes moved
-        self.ended_at: float | None = None
         self.state = JobState(reading.id, reading.scheduler, round(wall_time, 3), is_partial=reading.predates)
+        self.figures: VerdictFigures | None = None  # The verdict in `state` was reached on these.
+        self.ended_at: float | None = None
+        self.totals = Totals(now)
         self.findings = FindingTracker(now, reading.predates)
+        self._profile = Profile()
+        self._ports = JobPorts()
+        self._tcp = TcpAccount(reading.predates)
+        self._verdicts = VerdictTracker()
+        self._explainer = Explainer()
         self._lifetime = Lifetime()
         self._times = _Times(now, now, now)
         self._ranks = _Ranks()
         self._node_network = 0
-        self.figures: VerdictFigures | None = None
-
-    def see(self, reading: JobReading, now: float) -> None:
-        if self.ended_at is not None or reading.run != self.reading.run:  # requeued
-            self.verdicts, self.ended_at, self._times.counted = VerdictTracker(), None, now
-            self.tcp.peers.addresses.clear()
-        self.profile = build_profile(reading.processes, None if reading.pods else reading.uid)
-        self.tcp.peers.pods = reading.pods
-        if reading.hints.host_lists != self.reading.hints.host_lists:
-            self.tcp.peers.set_hosts(HostList(reading.hints.host_lists))
-        nodes, spans_nodes = reading.hints.nodes, self.profile.spans_nodes
-        if nodes or spans_nodes is not None:
-            self.tcp.peers.spans_nodes = (nodes or 1) > 1 or bool(spans_nodes)
-        self.reading = reading
-        ranks = self._ranks
-        if not ranks.identities.isdisjoint(self.profile.ranks):
-            ranks.identities, ranks.gone_at = self.profile.ranks, None
-        elif ranks.identities and ranks.gone_at is None:
-            ranks.gone_at = now
-        elif not ranks.identities and self.profile.ranks:
-            self._next_step(now)
 
     @property
-    def is_single_node(self) -> bool:
-        """What the environment claims never outweighs traffic to a peer."""
-        return self.tcp.peers.spans_nodes is False and not self.tcp.peers.addresses
+    def undecided(self) -> Mapping[PortId, int]:
+        return self._ports.undecided
 
     @property
     def may_yet_fall_back(self) -> bool:
-        return self._ranks.explained.verdict is Verdict.IDLE
+        return self._explainer.explained.verdict is Verdict.IDLE
 
     @property
     def is_off_tcp(self) -> bool:
-        return self._ranks.explained.verdict in (Verdict.RDMA, Verdict.LOCAL_ONLY)
+        return self._explainer.explained.verdict in (Verdict.RDMA, Verdict.LOCAL_ONLY)
 
-    def claim(self) -> JobAccess:
-        profile, is_unreadable = self.profile, bool(self.reading.obstacle)
-        can_hide = profile.can_hide or is_unreadable
+    @property
+    def is_close_to_verdict(self) -> bool:
+        return self._verdicts.is_close_to_verdict
+
+    def access(self) -> JobAccess:
+        is_unreadable = bool(self.reading.obstacle)
         return JobAccess(
-            profile.device_files,
-            can_hide,
-            self.is_single_node,
-            is_unreadable,
-            self.verdicts.wants_proof,
-            self._ranks.lane_request,
+            device_files=self._profile.device_files,
+            can_hide=self._profile.can_hide or is_unreadable,
+            is_single_node=self._tcp.peers.is_single_node,
+            is_unreadable=is_unreadable,
+            wants_proof=self._verdicts.wants_proof,
+            lane_request=self._explainer.lane_request,
         )
 
-    def update(self, node: NodeView, has_ended: bool) -> None:
-        """Brings the verdict, what explains it and the job's record up to date."""
-        now, times, ranks = node.now, self._times, self._ranks
+    def sockets(self) -> JobSockets:
+        return JobSockets(self._tcp, self.reading, self._profile)
+
+    def set_reading(self, reading: JobReading, now: float) -> None:
+        peers = self._tcp.peers
+        is_requeued = self.ended_at is not None or reading.run != self.reading.run
+        if is_requeued:
+            self._verdicts = VerdictTracker()
+            self.ended_at = None
+            self._times.counted = now
+            peers.addresses.clear()
+        profile = self._profile = build_profile(reading.processes, None if reading.pods else reading.uid)
+        peers.pods = reading.pods
+        if reading.hints.host_lists != self.reading.hints.host_lists:
+            peers.set_hosts(HostList(reading.hints.host_lists))
+        if reading.hints.nodes or profile.spans_nodes is not None:
+            peers.spans_nodes = (reading.hints.nodes or 1) > 1 or bool(profile.spans_nodes)
+        self.reading = reading
+
+        ranks = self._ranks
+        if not ranks.identities.isdisjoint(profile.ranks):
+            ranks.identities, ranks.gone_at = profile.ranks, None
+        elif ranks.identities and ranks.gone_at is None:
+            ranks.gone_at = now
+        elif not ranks.identities and profile.ranks:
+            self._next_step(now, profile.ranks)
+
+    def add_port_use(self, use: JobPortUse) -> None:
+        self._ports = use.ports or self._ports
+        self.totals.add_port_use(use)
+        for bounds in use.bounds:
+            self._verdicts.add_rdma(bounds)
+
+    def decide(self, node: NodeState, has_ended: bool = False) -> None:
+        """Brings the verdict, its causes and the job's time under them up to date."""
+        ranks, profile = self._ranks, self._profile
         self._node_network = node.own_network
-        runs_only_mpi = ranks.facts.uses_mpi and not ranks.facts.uses_nccl
-        circumstances = Circumstances(
-            self.reading.exempt or not node.has_adapter, bool(self.undecided), runs_only_mpi
-        )
-        is_read = node.sockets_were_read or bool(node.sockets_obstacle) or has_ended
-        if is_read:
-            seconds, times.sockets_read = max(now - times.sockets_read, 0.1), now
-            self.verdicts.add_tcp(
-                now, seconds, self.tcp.take_recent(Role.RANK), self.tcp.take_recent(Role.OTHER)
-            )
+        were_sockets_read, obstacle = _socket_status(profile, node)
+        # Sockets that cannot be read, or never will be again, are not worth waiting for.
+        has_tcp = were_sockets_read or bool(obstacle) or has_ended
         # The last bytes of ranks that have gone come with the next reading of the sockets.
-        is_over = has_ended or (
-            is_read and ranks.gone_at is not None and (now > ranks.gone_at or bool(self.profile.ranks))
+        have_ranks_gone = ranks.gone_at is not None and (node.now > ranks.gone_at or bool(profile.ranks))
+        is_step_over = has_ended or (has_tcp and have_ranks_gone)
+
+        if has_tcp:
+            self._add_tcp(node.now)
+        self._decide_by_traffic(node, is_step_over)
+        job = JobSample(
+            reading=self.reading,
+            profile=profile,
+            opened_ports=self._ports.opened,
+            ranks=ranks.identities,
+            have_ranks_gone=has_ended or ranks.gone_at is not None,
+            is_single_node=self._tcp.peers.is_single_node,
+            sockets_obstacle=obstacle,
         )
-        if self.verdicts.decide(
-            0 if is_over else sum(self.undecided.values()), self.pending_since, circumstances
-        ):
-            times.traffic = (times.traffic or (now, now))[0], now
-            self.findings.progress.see_traffic(now)
-        if self.tcp.earlier_rank_bytes and ranks.identities:
-            age = now - min(started for _, started in ranks.identities) / TICKS_PER_SECOND
-            self.verdicts.add_earlier_tcp(self.tcp.earlier_rank_bytes, age, circumstances)
-        if is_over:
-            self.verdicts.finish(circumstances)
-        self._rule(node, has_ended)
-        self._count(node, is_deciding=self.verdicts.is_deciding and not has_ended)
+        self.state = self._explainer.update(self.state, job, self._verdicts, node)
+        self._count_time(node, is_deciding=self._verdicts.is_deciding and not has_ended)
+        if is_step_over:
+            self._end_step(node.now)
+            self._next_step(node.now, frozenset() if has_ended else profile.ranks)
+        self._update_state(node.now)
 
-        if is_over:
-            if self.verdicts.verdict is not Verdict.IDLE:
-                ranks.before = ranks.explained, now + VERDICT_LINGERS
-            self.verdicts.start_over()
-            self.tcp.earlier_rank_bytes = 0
-            self._next_step(now, has_ended)
-        self._show(now)
-
-    def end(self, now: float) -> None:
-        self.ended_at, self.ports = now, frozenset()
-        self._show(now)
-
-    def view(self, now: float) -> JobView:
-        until = now if self.ended_at is None else self.ended_at
-        began, traffic = self._times.began, self._times.traffic
-        view = JobView(
-            self.state,
-            self._lifetime.life(self.state, self.totals.rdma_bytes, self.tcp.peer_bytes),
-            seconds=until - began,
-            peers=tuple(str(ipaddress.ip_address(a)) for a in islice(self.tcp.peers.addresses, PEERS_SHOWN)),
-            first_traffic_after=traffic and traffic[0] - began,
-            quiet_seconds=traffic and until - traffic[1],
-            findings=self.findings.current,
-            past_findings=self.findings.lasting,
-            incomplete_setup=self._ranks.incomplete,
-        )
-        return self.totals.fill(view, self.tcp, now)
+    def end(self, node: NodeState) -> None:
+        """The job ends even if its last verdict fails."""
+        try:
+            self.decide(node, has_ended=True)
+        finally:
+            self.ended_at = node.now
+            self._ports = JobPorts()
+            self._update_state(node.now)
 
     def examine(
         self, now: float, ports: Sequence[PortState], fabric: FabricUse, activity: JobActivity | None
     ) -> None:
-        profile, reading = self.profile, self.reading
-        if reading.obstacle or self.state.unknown_reason in BLIND_SPOTS:
+        """Brings the findings up to date."""
+        profile, reading, peers = self._profile, self.reading, self._tcp.peers
+        if reading.obstacle or self.state.unknown_reason in REASONS_THAT_HIDE_TRAFFIC:
             profile = Profile()
         subject = Subject(
             reading.id,
-            causes.carrier(self._case(profile, ports, bool(self.ports))),
+            causes.carrier(facts_of(profile, ports, bool(self._ports.opened), self._node_network)),
             frozenset(reading.pids),
             tuple(pid for pid, _ in profile.ranks),
-            self._moved(),
-            spans_nodes=bool(self.tcp.peers.spans_nodes or self.tcp.peers.addresses),
+            self._bytes_so_far(),
+            spans_nodes=bool(peers.spans_nodes or peers.addresses),
             has_resources=bool(self.undecided),
             undecided=sum(self.undecided.values()),
-            is_on_tcp=self.verdicts.verdict in ON_TCP,
+            is_on_tcp=self._verdicts.verdict in ON_TCP,
             is_server=any(process.name.startswith(POLLING_SERVERS) for process in reading.processes),
             activity=activity,
         )
         self.findings.look(now, subject, fabric)
-        self._show(now)
+        self._update_state(now)
 
-    def _case(self, profile: Profile, ports: Sequence[PortState], holds_device: bool) -> JobFacts:
-        has_own_network = bool(profile.networks - {self._node_network})
-        return JobFacts(profile.stacks, profile.runtime, ports, holds_device, has_own_network)
+    def view(self, now: float) -> JobView:
+        times = self._times
+        until = now if self.ended_at is None else self.ended_at
+        peers = islice(self._tcp.peers.addresses, MOST_PEERS_SHOWN)
+        view = JobView(
+            self.state,
+            self._lifetime.life(self.state, self.totals.rdma_bytes, self._tcp.peer_bytes),
+            seconds=until - times.first_seen,
+            peers=tuple(str(ipaddress.ip_address(address)) for address in peers),
+            first_traffic_after=None
+            if times.first_traffic is None
+            else times.first_traffic - times.first_seen,
+            quiet_seconds=None if times.last_traffic is None else until - times.last_traffic,
+            findings=self.findings.current,
+            past_findings=self.findings.lasting,
+            incomplete_setup=self._explainer.incomplete_facts,
+        )
+        return self.totals.fill(view, self._tcp, now)
 
-    def _moved(self) -> JobBytes:
-        totals, tcp = self.totals, self.tcp
-        return JobBytes(
-            totals.by_port(with_possible=True), totals.rdma_bytes, tcp.rank_bytes, tcp.external_bytes
+    def _add_tcp(self, now: float) -> None:
+        seconds = max(now - self._times.sockets_read, SHORTEST_READING_SECONDS)
+        self._times.sockets_read = now
+        self._verdicts.add_tcp(
+            now, seconds, self._tcp.take_recent(Role.RANK), self._tcp.take_recent(Role.OTHER)
         )
 
-    def _next_step(self, now: float, has_ended: bool = False) -> None:
-        ranks = self._ranks
-        self.findings.next_step(now, self._moved(), follows_ranks=bool(ranks.identities))
-        ranks.identities, ranks.gone_at = frozenset() if has_ended else self.profile.ranks, None
-        ranks.ports_at_start = ranks.ports_at_fallback = None
-        names = sorted({self.reading.steps.get(pid, "") for pid, _ in ranks.identities})
-        self._lifetime.next_step(
-            "+".join(names[:3]) if names else None, self.totals.rdma_bytes, self.tcp.peer_bytes
+    def _decide_by_traffic(self, node: NodeState, is_step_over: bool) -> None:
+        now, times, facts = node.now, self._times, self._explainer.facts
+        circumstances = Circumstances(
+            tcp_is_expected=self.reading.exempt or not node.has_adapter,
+            has_resources=bool(self.undecided),
+            runs_only_mpi=facts.uses_mpi and not facts.uses_nccl,
         )
+        # A step that is over cannot wait for undecided bytes.
+        pending_bytes = 0 if is_step_over else sum(self.undecided.values())
+        if self._verdicts.decide(pending_bytes, self._ports.undecided_since, circumstances):
+            if times.first_traffic is None:
+                times.first_traffic = now
+            times.last_traffic = now
+            self.findings.progress.see_traffic(now)
+        if self._tcp.earlier_rank_bytes and self._ranks.identities:
+            age = now - min(started for _, started in self._ranks.identities) / TICKS_PER_SECOND
+            self._verdicts.add_earlier_tcp(self._tcp.earlier_rank_bytes, age, circumstances)
+        if is_step_over:
+            self._verdicts.finish(circumstances)
 
-    def _count(self, node: NodeView, is_deciding: bool) -> None:
-        seconds, self._times.counted = node.now - self._times.counted, node.now
-        explained = self._ranks.explained
+    def _count_time(self, node: NodeState, is_deciding: bool) -> None:
+        seconds = node.now - self._times.counted
+        self._times.counted = node.now
+        explained = self._explainer.explained
         self._lifetime.count(seconds, explained.verdict, explained.causes, is_deciding)
         for port in node.ports:
             # A job on TCP uses no port, and any of them may be the reason.
             if port.problems and (port.id in self.undecided or explained.verdict is Verdict.TCP_FALLBACK):
                 self.totals.count_problems(port, seconds)
 
-    def _rule(self, node: NodeView, has_ended: bool) -> None:
-        ranks, profile = self._ranks, self.profile
-        verdict, reason = self._verdict(node)
-        if ranks.ports_at_start is None and node.has_adapter:
-            ranks.ports_at_start = node.ports
-        basis = (verdict, reason, self.reading, self.ports, node.ports, ranks.identities)
-        if basis == ranks.basis:
-            return
-        ranks.basis = basis
-        # Once the ranks have gone, what they showed still stands.
-        is_current = not has_ended and ranks.gone_at is None and (profile.ranks or not self.state.ranks)
-        if is_current and profile.runtime is not NO_RUNTIME:
-            ranks.facts = self._case(profile, node.ports, bool(self.ports))
-            self._describe(node.ports)
-        elif ranks.facts.runtime is NO_RUNTIME:  # nothing is known of the ranks, but the ports are
-            ranks.facts = replace(ranks.facts, ports=node.ports)
-        found: tuple[Finding, ...] = ()
-        if verdict is Verdict.TCP_FALLBACK:
-            found = self._explain_fallback(node.ports)
-        elif verdict is Verdict.TCP_BY_DESIGN:
-            found = causes.explain_design(ranks.facts)
-        ranks.explained = ExplainedVerdict(verdict, reason, found)
-        self.figures = self.verdicts.figures
-        reading = self.reading
-        hints = replace(reading.hints, host_lists=())
-        self.state = replace(
+    def _end_step(self, now: float) -> None:
+        if self._verdicts.verdict is not Verdict.IDLE:
+            self._ranks.last_verdict = self._explainer.explained
+            self._ranks.last_verdict_until = now + LAST_VERDICT_SECONDS
+        self._verdicts.start_over()
+        self._tcp.earlier_rank_bytes = 0
+
+    def _next_step(self, now: float, identities: frozenset[tuple[int, int]]) -> None:
+        self.findings.next_step(now, self._bytes_so_far(), follows_ranks=bool(self._ranks.identities))
+        self._ranks.identities, self._ranks.gone_at = identities, None
+        self._explainer.next_step()
+        names = sorted({self.reading.steps.get(pid, "") for pid, _ in identities})
+        name = "+".join(names[:MOST_STEP_NAMES]) if names else None
+        self._lifetime.next_step(name, self.totals.rdma_bytes, self._tcp.peer_bytes)
+
+    def _bytes_so_far(self) -> JobBytes:
+        totals, tcp = self.totals, self._tcp
+        return JobBytes(
+            totals.by_port(with_possible=True), totals.rdma_bytes, tcp.rank_bytes, tcp.external_bytes
+        )
+
+    def _update_state(self, now: float) -> None:
+        shown = self._explainer.explained
+        if shown.verdict is Verdict.IDLE and now < self._ranks.last_verdict_until:
+            shown = self._ranks.last_verdict
+        self.figures = shown.figures
+        state = replace(
             self.state,
-            uid=reading.uid,
-            user=reading.user,
-            hints=hints,
-            output=reading.output,
-            pods=reading.pods.names if reading.pods else (),
+            verdict=shown.verdict,
+            unknown_reason=shown.unknown_reason,
+            causes=shown.causes,
+            ended=self.ended_at is not None,
+            ports=tuple(sorted(self._ports.opened)),
+            findings=tuple(finding.code for finding in self.findings.current),
         )
-
-    def _explain_fallback(self, ports: Sequence[PortState]) -> tuple[Finding, ...]:
-        """By the ports as they were when the ranks chose: at their start, or else as they began to use TCP."""
-        ranks = self._ranks
-        if ranks.ports_at_fallback is None:
-            ranks.ports_at_fallback = ports
-        explanations = []
-        for earlier in (ranks.ports_at_start, ranks.ports_at_fallback):
-            if earlier is not None:
-                facts = replace(ranks.facts, ports=earlier)
-                explanations.append((facts, causes.explain(facts)))
-        facts, found = next((each for each in explanations if _is_certain(each[1][0])), explanations[0])
-        ranks.incomplete = facts if any(file.settings is None for file in facts.runtime.files) else None
-        return found
-
-    def _describe(self, ports: Sequence[PortState]) -> None:
-        state, profile = self.state, self.profile
-        held = [port for port in ports if port.id in self.ports]
-        facts = causes.carrier(self._case(profile, held or ports, bool(held)))
-        requested, faults = check_requests(facts)
-        self._ranks.lane_request = lane_request_of(requested, facts) if profile.ranks else None
-        self.state = replace(
-            state,
-            stacks=profile.stacks,
-            can_hide=profile.can_hide,
-            ucx_avoids_devx=bool(library(profile.runtime, "libuct_ib")) and not profile.can_hide,
-            ranks=max(len(profile.ranks), state.ranks),
-            ranks_on_shared_memory=max(profile.ranks_on_shared_memory, state.ranks_on_shared_memory),
-            requested=requested if profile.ranks else (),
-            request_faults=faults if profile.ranks else (),
-        )
-
-    def _show(self, now: float) -> None:
-        state, explained, (before, until) = self.state, self._ranks.explained, self._ranks.before
-        if explained.verdict is Verdict.IDLE and now < until:
-            explained = before
-        shown = (explained, self.ended_at is not None, tuple(sorted(self.ports)))
-        if shown != ((state.verdict, state.unknown_reason, state.causes), state.ended, state.ports):
-            self.state = replace(state, **explained._asdict(), ended=shown[1], ports=shown[2])
-        if (findings := tuple(finding.code for finding in self.findings.current)) != state.findings:
-            self.state = replace(self.state, findings=findings)
-
-    def _verdict(self, node: NodeView) -> tuple[Verdict, str]:
-        verdict, reading = self.verdicts.verdict, self.reading
-        if reading.is_cut_short and verdict not in CONVICTIONS:
-            return Verdict.UNKNOWN, "too_large"
-        if self.is_single_node and not reading.obstacle:
-            return Verdict.LOCAL_ONLY, ""
-        if obstacle := reading.obstacle or node.sockets_obstacle or self._unseen_device(node):
-            return Verdict.UNKNOWN, obstacle
-        if verdict is Verdict.UNKNOWN:
-            return Verdict.UNKNOWN, "traffic_unattributable"
-        return verdict, ""
-
-    def _unseen_device(self, node: NodeView) -> str:
-        """In exclusive mode, a virtual function that is moved into a pod leaves the host's lists."""
-        profile = self.profile
-        has_own_network = self.reading.pods and profile.networks - {node.own_network}
-        known = (
-            {file for port in node.ports for file in port.device.files}
-            if has_own_network
-            else profile.device_files
-        )
-        return "" if profile.device_files <= known else "device_in_pod"
+        # Readers skip a state that is the same object as before.
+        if state != self.state:
+            self.state = state
 
 
-def _is_certain(cause: Finding) -> bool:
-    return not cause.inferred and cause.code != causes.UNDETERMINED.code
+def _socket_status(profile: Profile, node: NodeState) -> tuple[bool, str]:
+    """Returns whether the job's sockets were read in this sample, and the reason if they never can be."""
+    networks = profile.networks or {node.own_network}
+    if networks <= node.sockets_read.keys():
+        return any(node.sockets_read[network] for network in networks), ""
+    return False, "network_namespace" if node.own_network in node.sockets_read else "sockets_unreadable"

@@ -101,6 +101,11 @@ class JobPeers:
         self._ways: dict[bytes, set[bool]] = {}
         self._bulk = self._bulk_at = 0.0
 
+    @property
+    def is_single_node(self) -> bool:
+        """Traffic to a peer counts for more than what the job's environment says."""
+        return self.spans_nodes is False and not self.addresses
+
     def set_hosts(self, hosts: HostList) -> None:
         self._hosts = hosts
         self._strangers = set()
