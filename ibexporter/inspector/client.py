@@ -1,4 +1,4 @@
-"""Reads through the helpers or, where there are none, with the caller's own rights."""
+"""Asks the privileged helpers for processes and ports. Where there are none, it reads with the caller's rights."""
 
 import socket
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,11 @@ from ibexporter.model.records import Record
 from ibexporter.model.workload import Activity, KnownProcess, Process
 
 AnyReply = TypeVar("AnyReply")
+
+# The descriptors come with a reply's first bytes. Whatever does not fit in this read follows in the next.
+FIRST_READ_BYTES = 65536
+# A reply passes at most the sockets that `network.open_sockets` makes.
+MOST_DESCRIPTORS = 3
 
 
 class HelperUnreachable(OSError):
@@ -72,7 +77,7 @@ def _exchange(path: str, request: Record, kind: type[AnyReply]) -> tuple[AnyRepl
             connection.connect(path)
             connection.sendall(msgspec.json.encode(request))
             connection.shutdown(socket.SHUT_WR)
-            start, descriptors, _, _ = socket.recv_fds(connection, 65536, 3)
+            start, descriptors, _, _ = socket.recv_fds(connection, FIRST_READ_BYTES, MOST_DESCRIPTORS)
             with connection.makefile("rb") as rest:
                 return msgspec.json.decode(start + rest.read(), type=kind), descriptors
     except (OSError, msgspec.DecodeError) as error:

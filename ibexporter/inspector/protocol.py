@@ -1,4 +1,7 @@
-"""One request for each connection, as JSON. The reply is JSON too, with descriptors where sockets were asked for."""
+"""Defines the helpers' requests and replies.
+
+A connection carries one of each, as JSON. The reply also passes descriptors where sockets were asked for.
+"""
 
 from typing import Annotated
 
@@ -11,13 +14,12 @@ from ibexporter.model.workload import Activity, KnownProcess, Process
 Pid = Annotated[int, Meta(gt=0, lt=1 << 31)]
 PodUid = Annotated[str, Meta(pattern="^[0-9a-f-]{32,36}$")]
 
-LARGEST_REQUEST = 4 << 20
-
 
 class Request(Record, frozen=True):
     processes: dict[Pid, KnownProcess] = {}
     network_of: Pid | None = None
-    pod: tuple[str, PodUid] | None = None  # the folder of pods' logs, and the pod to name
+    # This holds the directory of the pods' logs, and the pod to name.
+    pod: tuple[str, PodUid] | None = None
     activities_of: tuple[Pid, ...] = ()
 
 

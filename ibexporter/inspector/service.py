@@ -1,4 +1,7 @@
-"""What the helpers have in common. Who may ask is decided by the socket's permissions."""
+"""Serves a helper's Unix socket: each request goes to its `answer` function on a thread of its own.
+
+Who may ask is decided by the socket's permissions.
+"""
 
 import contextlib
 import os
@@ -13,24 +16,32 @@ from typing import NoReturn
 import msgspec
 
 from ibexporter.errors import UsageError
-from ibexporter.inspector.protocol import LARGEST_REQUEST
 from ibexporter.listeners import listen_unix
 from ibexporter.model.records import Record
 
+# Each stuck read holds a thread. The limit is that of the daemon's own workers, which do the asking.
 MOST_THREADS = 256
+# systemd passes its sockets from this descriptor on.
 FIRST_PASSED_DESCRIPTOR = 3
+# Only the helper's user and group may connect, because a reply can describe any user's processes.
+SOCKET_MODE = 0o660
+# These limits bound the memory and the time that a faulty client can take.
+LARGEST_REQUEST_BYTES = 4 << 20
+CLIENT_TIMEOUT_SECONDS = 60
+# Without this pause, the loop would spin while it is out of descriptors or threads.
+RETRY_SECONDS = 0.1
 
-# Turns a request into a reply, and any sockets to hand over with it.
+# An answer turns a request into a reply, and any sockets to hand over with it.
 Answer = Callable[[bytes], tuple[Record, Sequence[socket.socket]]]
 
 
 def listen(path: str, flag: str) -> socket.socket:
-    """The socket that systemd has opened, or else a new one that only this user and group can reach."""
+    """Returns the socket that systemd has opened, or else a new one that only this user and group can reach."""
     if os.environ.get("LISTEN_PID") == str(os.getpid()):
         return socket.socket(fileno=FIRST_PASSED_DESCRIPTOR)
     if not path:
         raise UsageError(f"this helper needs a socket from systemd, or {flag}")
-    return listen_unix(path, mode=0o660)
+    return listen_unix(path, mode=SOCKET_MODE)
 
 
 def serve(listener: socket.socket, answer: Answer) -> NoReturn:
@@ -48,19 +59,20 @@ def serve(listener: socket.socket, answer: Answer) -> NoReturn:
     while True:
         slots.acquire()
         try:
-            with contextlib.ExitStack() as unless_started:  # or its client would wait for ever
+            # A connection that gets no thread is closed, or its client would wait for ever.
+            with contextlib.ExitStack() as unless_started:
                 connection = unless_started.enter_context(listener.accept()[0])
                 threading.Thread(target=answer_and_release, args=(connection,), daemon=True).start()
                 unless_started.pop_all()
-        except (OSError, RuntimeError):  # out of descriptors or threads, for now
+        except (OSError, RuntimeError):  # Descriptors or threads have run out, for now.
             slots.release()
-            time.sleep(0.1)
+            time.sleep(RETRY_SECONDS)
 
 
 def _reply(connection: socket.socket, answer: Answer) -> None:
-    connection.settimeout(60)
+    connection.settimeout(CLIENT_TIMEOUT_SECONDS)
     with connection.makefile("rb") as stream:
-        reply, sockets = answer(stream.read(LARGEST_REQUEST))
+        reply, sockets = answer(stream.read(LARGEST_REQUEST_BYTES))
     with contextlib.ExitStack() as cleanup:
         descriptors = [cleanup.enter_context(each).fileno() for each in sockets]
         encoded = msgspec.json.encode(reply)

@@ -1,4 +1,4 @@
-"""A command that `ibexporter run` has started, as a job."""
+"""Takes the command that `ibexporter run` has started, and returns its descendants as one job."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ class CommandFinder:
         self._table = ProcessTable(procfs)
         self._root = root
         self._name = name
-        named = tuple(
+        host_lists = tuple(
             re.sub(r":\d+", "", value) for option, value in pairwise(arguments) if option in HOST_OPTIONS
         )
 
         def hints(environment: Mapping[str, str]) -> Hints:
             # mpirun may use fewer nodes than the allocation has, so there the ranks' own count decides.
             allocation = SLURM.hints(environment)
-            return Hints(allocation.nodes if is_slurm_task else None, allocation.host_lists + named)
+            return Hints(allocation.nodes if is_slurm_task else None, allocation.host_lists + host_lists)
 
         self._scheduler = Scheduler("command", re.compile(""), hints=hints)
         self.is_running = False

@@ -1,4 +1,4 @@
-"""Flux, where it runs jobs as systemd units."""
+"""Recognises Flux's jobs by their systemd units, and takes the node count from their environment."""
 
 import re
 

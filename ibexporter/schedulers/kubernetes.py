@@ -1,4 +1,7 @@
-"""Kubernetes. A workload is one job, named NAMESPACE/NAME. A pod that the API has not told of goes by its UID."""
+"""Takes pods' cgroups and the API's descriptions of them, and returns one job for each workload.
+
+A job is named NAMESPACE/NAME. A pod that the API has not described goes by its UID.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +14,7 @@ from ibexporter.schedulers.base import Job, Place, Scheduler
 
 # A static pod's UID is a hash with no dashes.
 _UID = r"(?P<id>[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})"
-# The outermost first: a JobSet's pods are also those of batch Jobs.
+# The outermost workload comes first, because a JobSet's pods are also those of batch Jobs.
 WORKLOAD_LABELS = (
     "jobset.sigs.k8s.io/jobset-name",
     "leaderworkerset.sigs.k8s.io/name",
@@ -55,7 +58,7 @@ class _Container(_Object, frozen=True):
 
 
 class _Spec(_Object, frozen=True):
-    containers: list[_Container] | None = None  # null in a watch's bookmarks
+    containers: list[_Container] | None = None  # It is null in a watch's bookmarks.
 
 
 class Pod(_Object, frozen=True):
@@ -64,31 +67,33 @@ class Pod(_Object, frozen=True):
 
 
 class Member(NamedTuple):
-    """What is kept of a pod."""
+    """A member is what is kept of a pod: which job it belongs to, and what it adds to that job."""
 
-    uid: str  # as its cgroup has it
+    uid: str  # This is the UID in the cgroup's name, which for a static pod is not the API's.
     job_id: str
     pods: Pods
 
 
 def member(pod: Pod) -> Member:
-    about = pod.metadata
+    metadata = pod.metadata
     owner = next(
-        (owner for owner in about.owner_references if owner.controller and owner.kind != "Node"), None
+        (owner for owner in metadata.owner_references if owner.controller and owner.kind != "Node"), None
     )
-    workload = next(filter(None, map(about.labels.get, WORKLOAD_LABELS)), "")
-    if workload and (replica := about.labels.get(REPLICA_LABEL)):
+    workload = next(filter(None, map(metadata.labels.get, WORKLOAD_LABELS)), "")
+    if workload and (replica := metadata.labels.get(REPLICA_LABEL)):
         workload = f"{workload}-{replica}"
     have_siblings = (
-        bool(workload) or INDEX_ANNOTATION in about.annotations or bool(owner and owner.kind == "StatefulSet")
+        bool(workload)
+        or INDEX_ANNOTATION in metadata.annotations
+        or bool(owner and owner.kind == "StatefulSet")
     )
     # A Deployment's pods belong to a ReplicaSet, whose name changes with each rollout.
-    controller = owner.name.removesuffix(f"-{about.labels.get('pod-template-hash')}") if owner else ""
+    controller = owner.name.removesuffix(f"-{metadata.labels.get('pod-template-hash')}") if owner else ""
     ports = frozenset(port.container_port for each in pod.spec.containers or () for port in each.ports)
     return Member(
-        about.annotations.get(MIRROR_ANNOTATION) or about.uid,
-        f"{about.namespace}/{workload or controller or about.name}",
-        Pods((about.name,), have_siblings, ports),
+        metadata.annotations.get(MIRROR_ANNOTATION) or metadata.uid,
+        f"{metadata.namespace}/{workload or controller or metadata.name}",
+        Pods((metadata.name,), have_siblings, ports),
     )
 
 

@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF."""
+"""Recognises IBM Spectrum LSF's jobs by their cgroups, and takes hints from their environment."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from ibexporter.schedulers.base import Scheduler
 
 
 def _hints(environment: Mapping[str, str]) -> Hints:
-    hosts = dict.fromkeys(environment.get("LSB_MCPU_HOSTS", "").split()[::2])  # host, slots, host, slots
+    # Each host in this variable is followed by its number of slots.
+    hosts = dict.fromkeys(environment.get("LSB_MCPU_HOSTS", "").split()[::2])
     return Hints(
         nodes=len(hosts) or None,
         host_lists=(",".join(hosts),) if hosts else (),

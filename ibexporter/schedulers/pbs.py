@@ -1,4 +1,7 @@
-"""OpenPBS, PBS Professional and Torque, with cgroups or without."""
+"""Recognises the jobs of OpenPBS, PBS Professional and Torque, by their cgroups or their processes.
+
+The MOM is their daemon on each node. A job's nodes come from the MOM's file, and other hints from its environment.
+"""
 
 import os
 import re
@@ -11,8 +14,10 @@ from ibexporter.schedulers.base import Job, Place, Scheduler
 
 MOM = "pbs_mom"
 TORQUE_HOME = "/var/spool/torque"
-# It has a line for each rank.
-LARGEST_NODE_FILE = 32 << 20
+# A node file has a line for each rank, so it can be large.
+LARGEST_NODE_FILE_BYTES = 32 << 20
+# pbs.conf has only a few lines.
+LARGEST_CONF_BYTES = 1 << 16
 
 _HOME = r"/(?:[^/]+\.service/jobid|pbspro\.slice)"
 _ID = r"(?P<id>\d[^/]*?)(?<!\.orphan)"
@@ -33,14 +38,16 @@ def _hints(environment: Mapping[str, str]) -> Hints:
 
 
 def _node_files() -> str:
-    """Where the MOM keeps them. PBS_NODEFILE is the job's to change, so it is not followed."""
-    text = read_text(os.environ.get("PBS_CONF_FILE", "/etc/pbs.conf"), limit=1 << 16)
+    """Returns the MOM's directory of node files. PBS_NODEFILE is the job's to change, so it is not followed."""
+    text = read_text(os.environ.get("PBS_CONF_FILE", "/etc/pbs.conf"), limit=LARGEST_CONF_BYTES)
     settings = dict(re.findall(r"^(PBS_(?:MOM_)?HOME)=(\S+)", text, re.MULTILINE))
     return f"{settings.get('PBS_MOM_HOME') or settings.get('PBS_HOME') or TORQUE_HOME}/aux"
 
 
 def _nodes(name: str, place: Place) -> Hints:
-    hosts = dict.fromkeys(read_text(f"{_node_files()}/{name.partition('@')[0]}", LARGEST_NODE_FILE).split())
+    hosts = dict.fromkeys(
+        read_text(f"{_node_files()}/{name.partition('@')[0]}", LARGEST_NODE_FILE_BYTES).split()
+    )
     return Hints(len(hosts), (",".join(hosts),)) if hosts else Hints()
 
 
@@ -74,12 +81,12 @@ def tasks(table: ProcessTable) -> list[int]:
     ]
 
 
-def jobs_without_cgroups(claims: Mapping[int, str], table: ProcessTable) -> Iterator[Job]:
-    """`claims` has each task's PBS_JOBID. That can be forged, so two users' tasks are never one job."""
-    real = set(list_directory(_node_files()))
+def jobs_without_cgroups(job_ids: Mapping[int, str], table: ProcessTable) -> Iterator[Job]:
+    """`job_ids` has each task's PBS_JOBID. That can be forged, so two users' tasks are never one job."""
+    known_to_mom = set(list_directory(_node_files()))
     jobs: dict[str, dict[int, list[int]]] = {}
-    for pid, job_id in claims.items():
-        if job_id in real:
+    for pid, job_id in job_ids.items():
+        if job_id in known_to_mom:
             jobs.setdefault(job_id, {}).setdefault(table.processes[pid].uid, []).append(pid)
     for job_id, users in jobs.items():
         for uid, pids in users.items():

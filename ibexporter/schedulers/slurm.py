@@ -1,4 +1,7 @@
-"""Slurm, from node-local sources alone."""
+"""Recognises Slurm's jobs by their cgroups or step daemons, and takes hints from their environment.
+
+All sources are on the node: the controller is never asked.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,12 +14,13 @@ from ibexporter.model.workload import Hints, count
 from ibexporter.schedulers.base import Job, Place, Scheduler
 
 STEP_DAEMON = "slurmstepd"
+# A job can set a node list of any size, so its count is capped, far above any real cluster.
 MOST_NODES = 10**9
 
 _V1_HOME = r"/slurm(?:_[^/]+)?"
 _V2_HOME = r"/[^/]*slurmstepd\.scope"
 _SLUID = r"s[0-9A-HJKMNP-TV-Z]{13}"
-# Such as `[123.0]`, `[123.0+1]` or `[123.extern stepmgr]`, but not `[123:namespace]`.
+# This matches `[123.0]`, `[123.0+1]` and `[123.extern stepmgr]`, but not `[123:namespace]`.
 _TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
 
 
@@ -33,7 +37,7 @@ def _resolve_id(name: str, members: Members, place: Place) -> str:
 
 
 @lru_cache(maxsize=16)
-def _size(lists: tuple[str, ...]) -> int:
+def _node_count(lists: tuple[str, ...]) -> int:
     return min(HostList(lists).size, MOST_NODES)
 
 
@@ -45,7 +49,7 @@ def _hints(environment: Mapping[str, str]) -> Hints:
     lists = tuple(value for name, value in environment.items() if name.startswith("SLURM_JOB_NODELIST"))
     return Hints(
         # The count may be a step's, or one component's of a heterogeneous job.
-        nodes=max(_size(lists), count(get("JOB_NUM_NODES")) or 0, count(get("HET_SIZE")) or 0) or None,
+        nodes=max(_node_count(lists), count(get("JOB_NUM_NODES")) or 0, count(get("HET_SIZE")) or 0) or None,
         host_lists=lists,
         name=get("JOB_NAME"),
         account=get("JOB_ACCOUNT"),

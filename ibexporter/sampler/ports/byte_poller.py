@@ -1,4 +1,4 @@
-"""Reads a device's byte counters between samples.
+"""Reads a device's byte counters between samples, and hands those *glances* to the next sample.
 
 After a second's sleep the caches are cold, and every step costs several times as much. So a glance only keeps what the
 files hold, and the next sample makes numbers of them all at once.
@@ -16,7 +16,8 @@ from ibexporter.sampler.ports.polling import TrafficCounter
 
 NO_GLANCES = Glances()
 
-ByteCounters = Sequence[TrafficCounter | None]  # of one port
+# These are one port's counters of bytes sent and received.
+ByteCounters = Sequence[TrafficCounter | None]
 
 
 class ByteCounterPoller:
@@ -30,26 +31,27 @@ class ByteCounterPoller:
         self.follow((), knows_users=False)
 
     def follow(self, ports: Sequence[ByteCounters], knows_users: bool) -> None:
-        """Until the next reading."""
+        """Forgets the glances so far, and sets which counters the next ones read."""
         self._ports, self._knows_users = ports, knows_users
         self._files = [
             file for port in ports for counter in port if counter for file in counter.working_files
         ]
+        # A row is a glance's start, the files' contents, its end, and whether it checked for new users.
         self._rows: list[tuple[float, list[bytes], float, bool]] = []
 
     def glance(self, is_checked: bool) -> None:
-        if self.lock.acquire(False):
+        if self.lock.acquire(blocking=False):
             try:
                 self._rows.append(
                     (self._clock(), [*map(Attribute.read, self._files)], self._clock(), is_checked)
                 )
             except OSError:
-                self._files = []  # the next sample will find out which has failed
+                self._files = []  # The next sample will find out which has failed.
             finally:
                 self.lock.release()
 
     def take(self, before: float) -> list[Glances]:
-        """For each port."""
+        """Returns each port's glances that began before this time."""
         rows = [row for row in self._rows if row[0] < before]
         if not rows or not self._files:
             return [NO_GLANCES] * len(self._ports)

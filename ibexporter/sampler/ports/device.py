@@ -1,4 +1,4 @@
-"""Samples one device: its ports, who has it open and, within a budget, its queue pairs."""
+"""Takes a request for one device, and returns a reading of its ports, its users and its queue pairs."""
 
 import contextlib
 import math
@@ -25,8 +25,9 @@ from ibexporter.sampler.ports.port_files import Location
 from ibexporter.sampler.queue_pairs.queries import QueryPolicy
 from ibexporter.sampler.timer import Timer
 
-# With jobs on the node, and without.
-DESCRIPTION_INTERVAL, IDLE_DESCRIPTION_INTERVAL = 120, 600
+# A description seldom changes without a udev event. With no jobs, an old one matters even less.
+DESCRIPTION_SECONDS = 120
+IDLE_DESCRIPTION_SECONDS = 600
 # A new device's ports, verbs file and interfaces appear a moment after it does.
 SETTLING_SECONDS = 2
 
@@ -37,7 +38,8 @@ class DeviceRequest(Record, frozen=True):
     queue_pairs_per_second: float = 0
     refresh_tables: bool = False
     sweep: bool = False
-    jobs_changed: bool = False  # lately
+    # This stays true for some seconds after a change.
+    jobs_changed: bool = False
 
 
 class DeviceSampler:
@@ -47,14 +49,16 @@ class DeviceSampler:
         self._name = name
         self._path = f"{sysfs.path}/class/infiniband/{name}"
         self._options = options
-        self._descriptions = Timer(DESCRIPTION_INTERVAL)
+        self._descriptions = Timer(DESCRIPTION_SECONDS)
         self._sweeps = SweepTimers(options)
         self._settled_at = math.inf
         self._layout: object = None
         self._driver = UNKNOWN
         self._device = Device(name)
         self._ports: list[PortSampler] = []
-        self._uplinks: tuple[list[int], dict[int, str]] = ([], {})  # of all these ports
+        # This holds the ports that were listed, and the uplinks found among them.
+        self._uplinks: tuple[list[int], dict[int, str]] = ([], {})
+        # Whether every port shows the whole device's bytes. It is None until traffic has shown that.
         self._ports_repeat: bool | None = False
         self._failures = Failures()
         self._files = CounterFiles({}, live=False)
@@ -73,7 +77,7 @@ class DeviceSampler:
             timers.retime(options)
 
     def have_users_changed(self) -> bool:
-        if not self.byte_poller.lock.acquire(False):
+        if not self.byte_poller.lock.acquire(blocking=False):
             return False
         try:
             return bool(self._usage and self._policy and self._policy.is_out_of_date())
@@ -82,7 +86,7 @@ class DeviceSampler:
 
     def read(self, now: float, request: DeviceRequest) -> DeviceReading:
         with self.byte_poller.lock:
-            # One that is only a moment old would make a false peak.
+            # A glance that is only a moment old would make a false peak.
             taken = self.byte_poller.take(before=self._options.clock() - self._options.traffic_interval / 2)
             glances = dict(zip(self._ports, taken, strict=False))
             self._read_counters(now, request)
@@ -100,7 +104,7 @@ class DeviceSampler:
             )
 
     def _read_counters(self, now: float, request: DeviceRequest) -> None:
-        self._descriptions.retime(DESCRIPTION_INTERVAL if request.count_users else IDLE_DESCRIPTION_INTERVAL)
+        self._descriptions.retime(DESCRIPTION_SECONDS if request.count_users else IDLE_DESCRIPTION_SECONDS)
         if self._descriptions.due(now) or now >= self._settled_at:
             self._describe(now)
         self._usage = (
@@ -123,8 +127,9 @@ class DeviceSampler:
         duration = self._options.clock() - began
         if self._ports_repeat is None:
             self._ports_repeat = planes.repeat_bytes(self._ports, now)
-            for port in self._ports[1:] if self._ports_repeat else ():
-                port.leave_counting_to_another()
+            if self._ports_repeat:
+                for port in self._ports[1:]:
+                    port.leave_counting_to_another()
         ports = tuple(port.reading(glances.get(port, NO_GLANCES)) for port in self._ports)
         if self._ports_repeat:
             ports = planes.as_one_link(ports)
@@ -186,7 +191,7 @@ class DeviceSampler:
             port.describe(self._device)
 
     def _find_uplinks(self, listed: list[int]) -> dict[int, str]:
-        """With their interfaces, if those are known. There can be hundreds of ports to ask, so this is kept."""
+        """Returns the uplinks with their interfaces, if known. Hundreds of ports may be asked, so it is cached."""
         known = self._uplinks[1] if self._uplinks[0] == listed else {}
         if known and all(
             os.path.exists(f"{self._sysfs.path}/class/net/{name}") and name for name in known.values()
@@ -206,6 +211,6 @@ class DeviceSampler:
 
 
 def _process_of(procfs_path: str, thread: int) -> int:
-    """Not a method: a reference back to the sampler would keep a lost device's files open."""
+    """This is no method, as a reference back to the sampler would keep a lost device's files open."""
     status = procfs.read_status(procfs_path, thread)
     return status.pid if status else thread

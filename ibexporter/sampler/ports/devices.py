@@ -1,4 +1,4 @@
-"""Keeps a sampler for each device there is."""
+"""Keeps a sampler for each device in sysfs, starts their reads, and collects the readings."""
 
 import os
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from ibexporter.sampler.timer import Timer
 from ibexporter.sampler.workers import Source, Workers
 
 # While a job asks for a partition key that seems absent, the tables are read again this often.
-TABLES_INTERVAL = 30
+TABLES_SECONDS = 30
 # A read that outlasts its sample is handed in with the next. After one, samples follow closely for this long.
 SLOW_DEVICE_SECONDS = 90
 
 
 @dataclass
-class _Device:
+class _SampledDevice:
     inode: int
     sampler: DeviceSampler
     source: Source[DeviceReading]
@@ -43,10 +43,10 @@ class DeviceSet:
         self._hotplug = Hotplug(sysfs)
         self._listing: Source[dict[str, int]] = Source("devices")
         self._listed: dict[str, int] = {}
-        self._devices: dict[str, _Device] = {}
-        self._table_reads = Timer(TABLES_INTERVAL)
+        self._devices: dict[str, _SampledDevice] = {}
+        self._table_reads = Timer(TABLES_SECONDS)
         self._pollers: list[ByteCounterPoller] = []
-        self._hasty_until = 0.0
+        self._frequent_until = 0.0
         self.present: frozenset[str] = frozenset()
         self.excluded: frozenset[str] = frozenset()
         # Whether the last readings suggest that some process has opened or closed a device.
@@ -54,11 +54,9 @@ class DeviceSet:
         self.new_users: set[int] = set()
 
     def reconfigure(self, config: Config, options: Options) -> None:
-        self._selection, self._budget, self._options = (
-            config.devices,
-            config.sampling.queue_pairs_per_second,
-            options,
-        )
+        self._selection = config.devices
+        self._budget = config.sampling.queue_pairs_per_second
+        self._options = options
         for device in self._devices.values():
             device.sampler.retime(options)
         self._follow(self._listed or {entry: device.inode for entry, device in self._devices.items()})
@@ -75,15 +73,19 @@ class DeviceSet:
         self._listing.run(partial(list_devices, self._sysfs))
         if (listed := self._listing.take()) is not None and listed != self._listed:
             self._follow(listed)
-            self._hasty_until = max(self._hasty_until, now + SETTLING_SECONDS + 1)
+            self._frequent_until = max(self._frequent_until, now + SETTLING_SECONDS + 1)
         if self._hotplug.happened():
             for device in self._devices.values():
                 device.sampler.describe_again()
         refresh_tables = wants.tables and self._table_reads.due(now)
         for name, device in self._devices.items():
-            count_users = has_jobs or name in wants.watches
             request = DeviceRequest(
-                count_users, wants.watches, self._budget, refresh_tables, name in wants.sweeps, jobs_changed
+                count_users=has_jobs or name in wants.watches,
+                watches=wants.watches,
+                queue_pairs_per_second=self._budget,
+                refresh_tables=refresh_tables,
+                sweep=name in wants.sweeps,
+                jobs_changed=jobs_changed,
             )
             workers.start(device.source, partial(device.sampler.read, now, request), now)
 
@@ -95,9 +97,10 @@ class DeviceSet:
             byte_poller.glance(is_checked)
 
     def wants_haste(self, now: float) -> bool:
+        """Whether a device has lately come, gone or been slow to answer."""
         if any(device.source.busy for device in self._devices.values()):
-            self._hasty_until = now + SLOW_DEVICE_SECONDS
-        return now < self._hasty_until
+            self._frequent_until = now + SLOW_DEVICE_SECONDS
+        return now < self._frequent_until
 
     def collect(self) -> list[DeviceReading]:
         readings = []
@@ -107,14 +110,14 @@ class DeviceSet:
                 device.source.errors += reading.failed_reads
                 counts = [port.bytes for port in reading.ports]
                 is_moving = device.bytes is not None and counts != device.bytes
-                # Without netlink, the only sign of a new user is that traffic starts.
-                self.users_changed |= (
-                    reading.usage != device.usage if reading.usage else is_moving > device.was_moving
-                )
+                if reading.usage:
+                    self.users_changed |= reading.usage != device.usage
+                elif is_moving and not device.was_moving:
+                    # Without netlink, the only sign of a new user is that traffic starts.
+                    self.users_changed = True
                 if reading.usage and reading.usage is not device.usage:
-                    self.new_users |= reading.usage.users.keys() - (
-                        device.usage.users if device.usage else ()
-                    )
+                    known_users = device.usage.users if device.usage else {}
+                    self.new_users |= reading.usage.users.keys() - known_users
                 device.usage, device.bytes, device.was_moving = reading.usage, counts, is_moving
         return readings
 
@@ -131,11 +134,11 @@ class DeviceSet:
             if name in before and before[name].inode == inode:
                 devices[name] = before[name]
             elif not os.path.isdir(f"{self._sysfs.path}/class/infiniband/{entry}"):
-                self._listed = {}  # a dangling link: look again next time
+                self._listed = {}  # The link dangles, so the next sample must look again.
             else:
                 sampler = DeviceSampler(self._sysfs, self._procfs.path, entry, self._options)
-                devices[name] = _Device(inode, sampler, Source("device", name))
-        self._devices = devices  # in one step, because glances come from another thread
+                devices[name] = _SampledDevice(inode, sampler, Source("device", name))
+        self._devices = devices  # This is one step, because glances come from another thread.
         self._pollers = [device.sampler.byte_poller for device in devices.values()]
         self.present = frozenset(devices)
         self.excluded = frozenset(name for name in map(as_text, listed) if not self._selection.wants(name))

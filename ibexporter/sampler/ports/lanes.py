@@ -1,4 +1,4 @@
-"""Chooses the route to a port's lanes and tables, and says why if there is none."""
+"""Reads a port's per-lane counters and its tables, by MAD or ethtool. Where neither works, `status` says why."""
 
 from collections.abc import Collection
 
@@ -13,9 +13,10 @@ from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Device, PortInfo, Tables
 from ibexporter.sampler.timer import Timer
 
-TABLES_INTERVAL = 600
-# With these, the port itself has been asked.
-REACHED = ("available", "unsupported", "unanswered")
+# The tables seldom change, and are also read when the link changes state.
+TABLES_SECONDS = 600
+# With these statuses, the port itself has been asked.
+ASKED_STATUSES = ("available", "unsupported", "unanswered")
 
 
 class Lanes:
@@ -29,7 +30,7 @@ class Lanes:
         self._helper = helper
         self._route: EthernetReader | PortRequest | None = None
         self._tables_are_due = False
-        self.table_reads = Timer(TABLES_INTERVAL)
+        self.table_reads = Timer(TABLES_SECONDS)
         self.tables = Tables()
         self.status = "unsupported"
 
@@ -44,7 +45,7 @@ class Lanes:
                 self._route = EthernetReader(interfaces)
 
     def read_own_tables(self, now: float) -> None:
-        """Those in sysfs. The port is asked for the rest with its next reading."""
+        """Reads the tables that are in sysfs. The port is asked for the rest with its next reading."""
         if self.table_reads.due(now):
             self._tables_are_due = True
             sl_to_vl = identity.read_sl_to_vl(self._path) or self.tables.sl_to_vl
@@ -64,7 +65,8 @@ class Lanes:
             return {}
         reply = self._helper.read(replace(request, with_tables=self._tables_are_due))
         self.status = reply.status
-        self._tables_are_due &= reply.status not in REACHED
+        if reply.status in ASKED_STATUSES:
+            self._tables_are_due = False
         if reply.tables:
             self.tables = replace(reply.tables, pkeys=reply.tables.pkeys or self.tables.pkeys)
         return {mad.COUNTERS[name]: value for name, value in reply.counters.items()}

@@ -1,4 +1,7 @@
-"""A multi-plane adapter has a port for each plane, and its driver may show the whole device's bytes on every one."""
+"""Takes a multi-plane adapter's ports, and makes one link of them if they all show the same bytes.
+
+Such an adapter has a port for each plane, and its driver may show the whole device's bytes on every one.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +13,11 @@ from ibexporter.sampler.ports.port import PortSampler
 
 
 def repeat_bytes(ports: Sequence[PortSampler], now: float) -> bool | None:
-    """Call this just after their bytes were read, in order. None until some have moved."""
+    """Returns whether the ports share one count, or None until some bytes have moved.
+
+    Call this just after their bytes were read, in order. If they share one, no read gives less than the one
+    before, and neither does a last read of the first port.
+    """
     counts = [port.traffic.bytes for port in ports]
     if not any(map(any, counts)):
         return None

@@ -1,4 +1,7 @@
-"""Reads counter files as seldom as they allow: each read is a firmware command."""
+"""Takes the paths of counter files, and returns their values with as few reads as they allow.
+
+Each read is a firmware command, so a file that fails or stands still is read seldom.
+"""
 
 import contextlib
 import os
@@ -9,24 +12,27 @@ from dataclasses import dataclass
 from ibexporter.kernel.files import Attribute, decode, read_together
 from ibexporter.model.counters import Counter, ceiling
 
-# How long a counter is still read at the faster pace after it last changed.
+# A counter that has moved is likely to move again, so it is read at the faster pace for this long.
 MOVING_SECONDS = 300
-TIMESTAMP_GRAIN = 0.05
-# Seconds before a failing counter is tried again. On some adapters each failure writes to the kernel log.
-RETRY_DELAYS = (0, 10, 60, 600, 3600)
+# The kernel stamps files by a coarse clock, so a change can seem this much older than it is.
+TIMESTAMP_GRAIN_SECONDS = 0.05
+# A failing counter is tried ever more seldom, because on some adapters each failure writes to the kernel log.
+RETRY_SECONDS = (0, 10, 60, 600, 3600)
+# A device that does not answer reads as all ones.
 ALL_ONES = ceiling(64)
-ONLY_ALL_ONES, ALL_ONES_OF_ANY_WIDTH = frozenset([ALL_ONES]), frozenset([ALL_ONES, ceiling(32)])
+ONLY_ALL_ONES = frozenset([ALL_ONES])
+ALL_ONES_OF_ANY_WIDTH = frozenset([ALL_ONES, ceiling(32)])
 
 
 @dataclass
 class Failures:
-    """Failed reads of one device's counters, since they were last reported."""
+    """Counts the failed reads of one device's counters since they were last reported."""
 
     count: int = 0
 
 
 class PolledFile(Attribute):
-    """Read rarely once it fails."""
+    """This file is read ever more seldom while it fails."""
 
     __slots__ = ("_failures", "_in_a_row", "_retry_at")
 
@@ -70,38 +76,41 @@ class PolledFile(Attribute):
 
     def _fail(self, now: float) -> None:
         self.close()
-        self._retry_at = now + RETRY_DELAYS[min(self._in_a_row, len(RETRY_DELAYS) - 1)]
+        self._retry_at = now + RETRY_SECONDS[min(self._in_a_row, len(RETRY_SECONDS) - 1)]
         self._in_a_row += 1
         if self._failures:
             self._failures.count += 1
 
 
 class Route:
-    """One way to read a traffic counter: the sum of some files."""
+    """A route is one way to read a traffic counter: the sum of some files."""
 
-    __slots__ = ("_ceiling", "_rubbish", "_scale", "files", "name", "stuck")
+    __slots__ = ("_ceiling", "_invalid_values", "_scale", "files", "name", "stuck")
 
     def __init__(self, counter: Counter, files: Sequence[PolledFile]) -> None:
-        self.name, self.files, self.stuck = counter.name, files, False
-        self._scale, self._ceiling = int(counter.scale), counter.ceiling
-        # A device that does not answer reads as all ones. A real count passes that value at the next reading.
-        self._rubbish = ONLY_ALL_ONES if counter.ceiling else ALL_ONES_OF_ANY_WIDTH
+        self.name = counter.name
+        self.files = files
+        self.stuck = False
+        self._scale = int(counter.scale)
+        self._ceiling = counter.ceiling
+        # Dropping all ones loses nothing: a real count has passed that value by the next reading.
+        self._invalid_values = ONLY_ALL_ONES if counter.ceiling else ALL_ONES_OF_ANY_WIDTH
 
     def read(self, now: float) -> int | None:
         total = 0
         for file in self.files:
             value = file.count(now)
-            if value is None or value in self._rubbish:
+            if value is None or value in self._invalid_values:
                 return None
             total += value
         if self._ceiling:
             self.stuck = total == self._ceiling
-            if total > self._ceiling:  # it is wider than it seemed
+            if total > self._ceiling:  # The counter is wider than it seemed.
                 self._ceiling = None
         return None if self.stuck else total * self._scale
 
     def earlier(self, contents: Mapping[PolledFile, Sequence[bytes]], offset: int) -> Sequence[int]:
-        """What it stood at when its files held these. Empty if anything is amiss."""
+        """Returns the counts at the times when the files held these contents, or nothing if any is invalid."""
         try:
             columns = [list(map(int, contents[file])) for file in self.files]
         except (KeyError, ValueError):
@@ -118,7 +127,7 @@ class Route:
 
 
 class TrafficCounter:
-    """Bytes or packets in one direction, by the first route that works."""
+    """Reads the bytes or packets of one direction, by the first route that works."""
 
     __slots__ = ("_is_working", "_last", "_offset", "_route", "counter", "routes")
 
@@ -127,7 +136,7 @@ class TrafficCounter:
             Route(counter, [PolledFile(path, live, failures) for path in paths]) for counter, paths in routes
         ]
         first = routes[0][0]
-        self.counter = Counter(first.quantity, first.name)  # of the scaled value
+        self.counter = Counter(first.quantity, first.name)  # It has no scale, as `read` has applied that.
         self._route: Route | None = None
         self._offset = 0
         self._last: int | None = None
@@ -141,7 +150,7 @@ class TrafficCounter:
         if value is None:
             return None
         self._last = value + self._offset
-        if self._last < 0:  # reset, after a switch
+        if self._last < 0:  # The counter was reset after a change of route.
             self._last, self._offset = value, 0
         return self._last
 
@@ -174,13 +183,14 @@ class TrafficCounter:
 
 
 class CounterFiles:
-    """Counters that mostly stand still. Between full sweeps, only those that moved lately are read."""
+    """These counters mostly stand still. Between full sweeps, only those that moved lately are read."""
 
     def __init__(self, paths: Mapping[Counter, str], live: bool, failures: Failures | None = None) -> None:
         self._counters = list(paths)
         self.files = [PolledFile(path, live, failures) for path in paths.values()]
         self.values: dict[Counter, int] = {}
-        self._moved: dict[int, float] = {}  # by position
+        # This holds when each file, by its position in `files`, last changed.
+        self._moved: dict[int, float] = {}
         self._directories = set() if live else {os.path.dirname(path) for path in paths.values()}
         self._checked_at = 0.0
 
@@ -189,17 +199,19 @@ class CounterFiles:
         due: Iterable[int] = range(len(self.files))
         is_read = False
         if not full:
-            due = self._moved = {at: when for at, when in self._moved.items() if now - when < MOVING_SECONDS}
+            due = self._moved = {
+                index: when for index, when in self._moved.items() if now - when < MOVING_SECONDS
+            }
         elif self._nothing_was_replaced() and len(self.values) == len(self.files):
-            with contextlib.suppress(OSError):  # one by one, it will show which
+            with contextlib.suppress(OSError):  # Reading them one by one will show which has failed.
                 due, is_read = read_together(self.files), True
         has_changed = False
-        for at in due:
-            counter, value = self._counters[at], self.files[at].count(now, is_read)
+        for index in due:
+            counter, value = self._counters[index], self.files[index].count(now, is_read)
             if value != self.values.get(counter):
                 has_changed = True
                 if counter in self.values:
-                    self._moved[at] = now
+                    self._moved[index] = now
                 if value is None:
                     del self.values[counter]
                 else:
@@ -207,8 +219,8 @@ class CounterFiles:
         return has_changed
 
     def _nothing_was_replaced(self) -> bool:
-        """Since the last full sweep. In a captured tree, asking each directory is cheaper than each file."""
-        since, self._checked_at = self._checked_at, time.time() - TIMESTAMP_GRAIN
+        """Looks back to the last full sweep. In a captured tree, directories are cheaper to ask than files."""
+        since, self._checked_at = self._checked_at, time.time() - TIMESTAMP_GRAIN_SECONDS
         try:
             for directory in self._directories:
                 if os.stat(directory).st_ctime >= since:

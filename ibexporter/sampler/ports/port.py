@@ -1,4 +1,7 @@
-"""Samples one port, each part at its own pace."""
+"""Reads one port's link, bytes and counters, each at its own pace, and returns them as a `PortReading`.
+
+A *sweep* reads the counters that have lately moved. A *full* sweep reads them all.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -29,7 +32,8 @@ class Options:
 
 class SweepTimers:
     def __init__(self, options: Options) -> None:
-        self.usual, self.full = Timer(options.counter_interval), Timer(options.quiet_interval)
+        self.usual = Timer(options.counter_interval)
+        self.full = Timer(options.quiet_interval)
         self.done = 0
 
     def retime(self, options: Options) -> None:
@@ -51,9 +55,9 @@ class TransmitWait:
 
     def choose(self, values: dict[Counter, int]) -> None:
         if (wide := values.get(WIDE_TRANSMIT_WAIT)) is not None:
-            if self._offset is None:  # a jump would look like congestion
+            if self._offset is None:  # A jump would look like congestion.
                 self._offset = 0 if self._narrow is None else self._narrow - wide
-            if wide + self._offset < 0:  # reset
+            if wide + self._offset < 0:  # The counter was reset.
                 self._offset = 0
             values[WIDE_TRANSMIT_WAIT] = wide + self._offset
         if self._offset is None:
@@ -63,26 +67,28 @@ class TransmitWait:
 
 
 class PortSampler:
-    def __init__(self, at: Location, device: Device, options: Options) -> None:
-        self._at = at
+    def __init__(self, location: Location, device: Device, options: Options) -> None:
+        self._location = location
         self._device = device
-        self._id = PortId(device.name, str(at.number))
+        self._id = PortId(device.name, str(location.number))
         self._info = PortInfo()
-        self._link = LinkFiles(at)
-        self.traffic = TrafficFiles(at)
-        self._events = EventCounters(at, device, "hardware" in options.collectors)
-        self.lanes = Lanes(at.sysfs, at.path, at.number, options.collectors, options.umad)
+        self._link = LinkFiles(location)
+        self.traffic = TrafficFiles(location)
+        self._events = EventCounters(location, device, "hardware" in options.collectors)
+        self.lanes = Lanes(location.sysfs, location.path, location.number, options.collectors, options.umad)
         self._wait = TransmitWait()
         self.sweeps = SweepTimers(options)
         self._bytes_at_sweep: MaybePair = (None, None)
-        # Counters that only traffic can move, which an idle port is spared.
+        # Only traffic can move these counters, so they are not read on an idle port.
         self._with_traffic: dict[Counter, int] = {}
         self._counters: Mapping[Counter, int] = {}
 
     def describe(self, device: Device) -> None:
-        at = self._at
+        location = self._location
         self._device = device
-        info = identity.describe_port(at.sysfs.path, at.device_path, at.number, at.driver, at.uplink)
+        info = identity.describe_port(
+            location.sysfs.path, location.device_path, location.number, location.driver, location.uplink
+        )
         self._info = replace(info, is_counted_elsewhere=self._info.is_counted_elsewhere)
         self._complete_info()
         self.lanes.connect(device, self._info, self._link.link.active)
@@ -95,12 +101,12 @@ class PortSampler:
         self._counters = {}
 
     def read_counters(self, now: float, netlink: RdmaNetlink | None) -> None:
-        """Whatever is due of the link's state and the slower counters."""
+        """Reads whatever is due of the link's state and the slower counters."""
         sweep = self.sweeps.usual.due(now)
         # A link that carries traffic again has come up, and should not wait for the next sweep.
-        suspect = not self.traffic.moved or not self._link.link.active
-        if (sweep or (suspect and self._link.checks.due(now))) and self._link.state_changed(now):
-            self._start_afresh()
+        may_have_changed = not self.traffic.moved or not self._link.link.active
+        if (sweep or (may_have_changed and self._link.checks.due(now))) and self._link.state_changed(now):
+            self._after_link_change()
             sweep = True
         if sweep:
             self._sweep(now, self.sweeps.is_full(now), netlink)
@@ -108,19 +114,19 @@ class PortSampler:
     def reading(self, glances: Glances) -> PortReading:
         traffic = self.traffic
         return PortReading(
-            self._id,
-            self._info,
-            self._link.link,
-            traffic.bytes,
-            self._counters,
-            traffic.saturated,
-            self.lanes.tables,
-            "available" if self._events.has_lanes else self.lanes.status,
-            traffic.ipoib,
-            glances,
+            id=self._id,
+            info=self._info,
+            link=self._link.link,
+            bytes=traffic.bytes,
+            counters=self._counters,
+            saturated=traffic.saturated,
+            tables=self.lanes.tables,
+            lanes_status="available" if self._events.has_lanes else self.lanes.status,
+            ipoib=traffic.ipoib,
+            glances=glances,
         )
 
-    def _start_afresh(self) -> None:
+    def _after_link_change(self) -> None:
         if self.sweeps.done:
             # Files that fail while a link is down work again once it is up.
             for file in (*self._link.files, *self._events.standard.files, *self.traffic.files):
@@ -141,7 +147,8 @@ class PortSampler:
             self._with_traffic = traffic.read_others(now, full, self._with_traffic) | self.lanes.read()
             self._complete_info()
         else:
-            traffic.read_ipoib(now)  # if that moves while the port stands still, the port does not count it
+            # If IPoIB moves while the port stands still, the port does not count it.
+            traffic.read_ipoib(now)
         self._bytes_at_sweep = traffic.bytes
         values = self._with_traffic | events
         self._wait.choose(values)
@@ -149,6 +156,7 @@ class PortSampler:
             self._counters = values
 
     def _complete_info(self) -> None:
-        mtu, refresh = self.lanes.tables.mtu or self._info.mtu, self.traffic.refresh_seconds
+        mtu = self.lanes.tables.mtu or self._info.mtu
+        refresh = self.traffic.refresh_seconds
         if (mtu, refresh) != (self._info.mtu, self._info.refresh_seconds):
             self._info = replace(self._info, mtu=mtu, refresh_seconds=refresh)

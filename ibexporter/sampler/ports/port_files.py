@@ -1,4 +1,4 @@
-"""The groups of files that a port is read from."""
+"""Takes a port's place in sysfs, and reads its three groups of files: the link, the traffic and the events."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,19 +17,20 @@ from ibexporter.sampler.ports.polling import CounterFiles, Failures, PolledFile,
 from ibexporter.sampler.timer import Timer
 
 # Moving bytes prove that a link is up. While they stand still, its state is read this often.
-IDLE_STATE_INTERVAL = 5
+IDLE_STATE_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Location:
-    """Where a port's files are, and whose they are."""
+    """Says where a port's files are, and whose they are."""
 
     sysfs: Root
     device_path: str
     number: int
     driver: Driver
     failures: Failures
-    uplink: str = ""  # its interface, where sysfs does not say
+    # This names the port's interface where sysfs does not.
+    uplink: str = ""
 
     @property
     def path(self) -> str:
@@ -37,12 +38,13 @@ class Location:
 
 
 class LinkFiles:
-    def __init__(self, at: Location) -> None:
-        self._at = at
+    def __init__(self, location: Location) -> None:
+        self._location = location
         self.files = [
-            PolledFile(f"{at.path}/{name}", at.sysfs.live) for name in ("state", "phys_state", "rate")
+            PolledFile(f"{location.path}/{name}", location.sysfs.live)
+            for name in ("state", "phys_state", "rate")
         ]
-        self.checks = Timer(IDLE_STATE_INTERVAL)
+        self.checks = Timer(IDLE_STATE_SECONDS)
         self.link = Link()
 
     def state_changed(self, now: float) -> bool:
@@ -56,17 +58,20 @@ class LinkFiles:
         _, physical_state, rate = self.files
         link = identity.parse_link(str(self.link.state), physical_state.text(now), rate.text(now))
         netdev = "" if info.is_infiniband else "".join(info.netdevs[:1])
-        self.link = netdevs.correct_link(self._at.sysfs.path, link, netdev, self._at.driver.guesses_rate)
+        self.link = netdevs.correct_link(
+            self._location.sysfs.path, link, netdev, self._location.driver.guesses_rate
+        )
 
 
 class TrafficFiles:
-    """Bytes, packets, and IPoIB's part of them."""
+    """Reads bytes, packets, and IPoIB's part of them."""
 
-    def __init__(self, at: Location) -> None:
-        self._at = at
-        routes = counter_files.traffic_routes(at.path, at.driver)
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        routes = counter_files.traffic_routes(location.path, location.driver)
         self._others = {
-            quantity: TrafficCounter(ways, at.sysfs.live, at.failures) for quantity, ways in routes.items()
+            quantity: TrafficCounter(ways, location.sysfs.live, location.failures)
+            for quantity, ways in routes.items()
         }
         self.byte_counters = [self._others.pop(quantity, None) for quantity in counters.BYTES]
         self._ipoib_files: dict[str, list[PolledFile]] = {}
@@ -81,10 +86,13 @@ class TrafficFiles:
             yield from (file for route in counter.routes for file in route.files)
 
     def follow_ipoib(self, interfaces: Sequence[str]) -> None:
-        at = self._at
+        location = self._location
         self._ipoib_files = {
             netdev: self._ipoib_files.get(netdev)
-            or [PolledFile(path, at.sysfs.live) for path in counter_files.ipoib_files(at.device_path, netdev)]
+            or [
+                PolledFile(path, location.sysfs.live)
+                for path in counter_files.ipoib_files(location.device_path, netdev)
+            ]
             for netdev in interfaces
         }
 
@@ -100,10 +108,12 @@ class TrafficFiles:
     @property
     def refresh_seconds(self) -> float:
         sent = self.byte_counters[TX]
-        return 1 if sent and sent.source in self._at.driver.refreshed else 0
+        return 1 if sent and sent.source in self._location.driver.refreshed else 0
 
     def stop_counting(self) -> None:
-        self.byte_counters, self._others, self.bytes = [None, None], {}, (None, None)
+        self.byte_counters = [None, None]
+        self._others = {}
+        self.bytes = (None, None)
 
     def read_packets(self, now: float) -> MaybePair:
         return _read_pair(map(self._others.get, counters.PACKETS), now)
@@ -137,27 +147,29 @@ def _read_pair(sources: Iterable[TrafficCounter | None], now: float) -> MaybePai
 
 
 class EventCounters:
-    """Errors and events: the standard files, and the driver's own."""
+    """Reads errors and events from the standard files and the driver's own."""
 
-    def __init__(self, at: Location, device: Device, with_hardware: bool) -> None:
-        hardware = counter_files.hardware_files(at.path, at.driver) if with_hardware else {}
-        lanes = counter_files.device_files(at.device_path, at.driver, lanes=True) if hardware else {}
-        standard = counter_files.standard_files(at.device_path, at.path, device)
-        self._number = at.number
+    def __init__(self, location: Location, device: Device, with_hardware: bool) -> None:
+        hardware = counter_files.hardware_files(location.path, location.driver) if with_hardware else {}
+        lanes = (
+            counter_files.device_files(location.device_path, location.driver, lanes=True) if hardware else {}
+        )
+        standard = counter_files.standard_files(location.device_path, location.path, device)
+        self._number = location.number
         # Netlink can stand in for the second set, but not for the first.
-        self.standard = CounterFiles(standard | lanes, at.sysfs.live, at.failures)
-        self._hardware = CounterFiles(hardware, at.sysfs.live, at.failures)
-        self._hardware_counter = cache(at.driver.hardware_counter)
+        self.standard = CounterFiles(standard | lanes, location.sysfs.live, location.failures)
+        self._hardware = CounterFiles(hardware, location.sysfs.live, location.failures)
+        self._hardware_counter = cache(location.driver.hardware_counter)
         self._netlink_works = bool(hardware)
         self.has_lanes = any(counter.quantity.label == "vl" for counter in hardware)
 
     def sweep(self, now: float, full: bool, netlink: RdmaNetlink | None) -> dict[Counter, int]:
         self.standard.sweep(now, full)
-        if not (hardware := self._ask(netlink)):
+        if not (hardware := self._read_by_netlink(netlink)):
             self._hardware.sweep(now, full)
         return self.standard.values | (hardware or self._hardware.values)
 
-    def _ask(self, netlink: RdmaNetlink | None) -> dict[Counter, int]:
+    def _read_by_netlink(self, netlink: RdmaNetlink | None) -> dict[Counter, int]:
         if not netlink or not self._netlink_works:
             return {}
         try:

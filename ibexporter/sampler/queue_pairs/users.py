@@ -1,4 +1,7 @@
-"""Who uses a device, from the requests that cost no firmware command."""
+"""Takes the kernel's lists of a device's resources, and sums them up as the processes and modules that use it.
+
+The requests made here cost no firmware command. Listings, which do, are handed in by the caller.
+"""
 
 import collections
 from collections.abc import Callable, Iterable
@@ -10,12 +13,12 @@ from msgspec.structs import replace
 from ibexporter.kernel.rdma_netlink import Creators
 from ibexporter.model.usage import QueuePair, Resources, Usage
 
-# These connect without rdma_cm, so only a listing shows their queue pairs.
+# These modules connect without rdma_cm, so only a listing shows their queue pairs.
 UNANNOUNCED_MODULES = frozenset({"ib_srp", "ib_srpt", "smc"})
 
 
 class Tracking(Protocol):
-    """What `RdmaNetlink` tells of a device's resources."""
+    """These are the methods by which `RdmaNetlink` reports a device's resources."""
 
     def resources(self) -> Resources: ...
     def creators(self) -> Creators: ...
@@ -38,11 +41,11 @@ class DeviceUsers:
 
     @property
     def pairs(self) -> Iterable[QueuePair]:
-        """Every queue pair that is known."""
+        """The kernel's connections are always known, and other queue pairs only from the last listing."""
         return (self._listed | self._connections).values()
 
     def forget(self, pair: QueuePair) -> None:
-        """It has gone. Another may have taken its place, which the counts would not show."""
+        """Drops a queue pair that has gone. Another may have taken its place, which the counts would not show."""
         self._listed.pop(pair.number, None)
         self.resources = None
 
@@ -81,13 +84,13 @@ class DeviceUsers:
         return pairs
 
     def with_process(self, pair: QueuePair) -> QueuePair:
-        """With its creator given as a process, not a thread."""
+        """Returns the queue pair with its creator given as a process. The kernel names a thread."""
         if pair.kernel_owner:
             return pair
         return replace(pair, creator=self._domains.get(pair.domain) or self._process(pair.creator))
 
     def _process(self, thread: int) -> int:
-        return thread and self._process_of(thread)
+        return self._process_of(thread) if thread else 0
 
     def _summarise(self) -> None:
         counts = collections.Counter(pair.creator for pair in self._listed.values() if not pair.kernel_owner)
