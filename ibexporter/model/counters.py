@@ -36,6 +36,10 @@ def ceiling(bits: int) -> int:
     return (1 << bits) - 1
 
 
+# A device that does not answer gives a value with every bit set.
+ALL_ONES = ceiling(64)
+
+
 def _traffic(metric: str, help_text: str, label: str = "") -> tuple[Quantity, Quantity]:
     sent, received = (
         Quantity(metric.format(word), help_text.format(word), label, is_traffic=True) for word in DIRECTIONS

@@ -1,6 +1,12 @@
-"""Follows one port from reading to reading."""
+"""Follows one port from reading to reading.
+
+Each reading gives an `Interval` of traffic, and a `Sweep` if the slow counters were read too. The port's
+state and traffic for the snapshot also come from here.
+"""
 
 from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from ibexporter.analysis.link import lane_use, retries
 from ibexporter.analysis.link.congestion import Congestion
@@ -55,39 +61,25 @@ class PortHistory:
 
     @property
     def retry_rate(self) -> float:
-        """Signs of lost packets, a second."""
+        """The signs of lost packets in each second."""
         return self._retries.losses
 
     @property
     def not_ready_rate(self) -> float:
-        """Receiver-not-ready replies a second."""
+        """The receiver-not-ready replies in each second."""
         return self._retries.not_ready
 
     @property
     def peak(self) -> float:
         return max(bursts.peak for bursts in self._traffic.bursts)
 
-    def basis(self, now: float) -> tuple[object, ...]:
-        """All that its state depends on, but for its siblings."""
-        reading = self.reading
-        return (
-            self.id,
-            self.device,
-            reading.info,
-            reading.link,
-            reading.tables,
-            self._bytes_status(),
-            reading.lanes_status,
-            self._congestion.status,
-            self._traffic.ipoib.status if reading.ipoib else "",
-            reading.saturated + self._slow.saturated,
-            self._health.of_late(now),
-            now < self._congestion.until,
-        )
+    def own_state(self, now: float) -> tuple[PortState, object]:
+        """Returns the state without its health problems, and the past events on which those depend.
 
-    def state(self, now: float, siblings: Siblings) -> PortState:
+        Finding the problems is costly, so `with_problems` is called only when one of the two has changed.
+        """
         reading = self.reading
-        return PortState(
+        state = PortState(
             self.id,
             self.device,
             reading.info,
@@ -98,9 +90,13 @@ class PortHistory:
             congestion_status=self._congestion.status,
             ipoib_status=self._traffic.ipoib.status if reading.ipoib else "",
             saturated=reading.saturated + self._slow.saturated,
-            problems=self._health.problems(now, self.device, reading, siblings)
-            + ("congestion",) * (now < self._congestion.until),
+            problems=("congestion",) if now < self._congestion.until else (),
         )
+        return state, self._health.of_late(now)
+
+    def with_problems(self, state: PortState, now: float, siblings: Siblings) -> PortState:
+        problems = self._health.problems(now, self.device, self.reading, siblings)
+        return replace(state, problems=problems + state.problems)
 
     def traffic(self, unattributed: Mapping[str, Pair], pending: Pair) -> PortTraffic:
         traffic = self._traffic
@@ -144,9 +140,5 @@ class PortHistory:
         self._retries = retries.measure(advances, max(seconds, 1))
         self._retries_until = now + max(2 * seconds, RETRIES_HOLD_SECONDS)
         use = lane_use.measure(self.lane_kind, advances)
-        self._lanes = (
-            tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
-            if use.bytes
-            else ()
-        )
+        self._lanes = tuple(LaneBytes(self.id, use.kind, *row) for row in sorted(use.bytes.items()))
         return Sweep(errors, use)

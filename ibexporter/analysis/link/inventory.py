@@ -1,4 +1,7 @@
-"""The devices that the node has, and those it has lost."""
+"""Keeps the devices that the node has, with a history for each port, and the devices that it has lost.
+
+Device readings go in. Each port's intervals, states and counters come out.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -12,6 +15,7 @@ from ibexporter.model.hardware import Device, DeviceReading, PortId
 from ibexporter.model.snapshot import CounterValues, PortState
 from ibexporter.model.usage import Usage
 
+# Each lost device is a series for as long as the daemon runs, so their number is limited.
 MOST_LOST_DEVICES = 64
 
 
@@ -24,7 +28,7 @@ class DeviceTable:
         self._counters: dict[str, CounterTracker] = {}
         self._lost: dict[str, Device] = {}
         self._states: tuple[PortState, ...] = ()
-        self._basis: object = None
+        self._own_states: list[tuple[PortState, object]] = []
 
     @property
     def has_had_adapter(self) -> bool:
@@ -44,6 +48,7 @@ class DeviceTable:
         return tuple(self._lost)
 
     def keep(self, present: Collection[str], excluded: Collection[str]) -> None:
+        """Forgets the devices that are no longer present, and notes which of them count as lost."""
         self._present = present
         for name in [name for name in self._readings if name not in present]:
             device = self._readings.pop(name).device
@@ -53,10 +58,10 @@ class DeviceTable:
                 self._lost[name] = device
 
     def update(self, reading: DeviceReading) -> Iterator[tuple[PortHistory, Interval, Sweep | None]]:
-        """Each of the device's ports, and what has happened on it since its last reading."""
+        """Yields each of the device's ports, and what has happened on it since its last reading."""
         device = reading.device
         if device.is_management:
-            # Every judgement starts from this table's ports and usages, so the device keeps only its identity.
+            # All analysis starts from this table's ports and usages, so the device keeps only its identity.
             self._readings[device.name] = DeviceReading(reading.time, device, ())
             return
         self._has_read_adapter = True
@@ -79,16 +84,21 @@ class DeviceTable:
             yield port, *port.update(reading, port_reading)
 
     def port_states(self, now: float) -> tuple[PortState, ...]:
-        """The same object for as long as nothing in it changes."""
+        """Returns the same object for as long as nothing in it changes."""
         ports = self.ports.values()
-        if (basis := [port.basis(now) for port in ports]) != self._basis:
+        own_states = [port.own_state(now) for port in ports]
+        if own_states != self._own_states:
+            self._own_states = own_states
             siblings = Siblings((port.device, port.reading) for port in ports)
-            states = [port.state(now, siblings) for port in ports]
-            self._basis, self._states = basis, tuple(_without_routine_outages(s, states) for s in states)
+            states = [
+                port.with_problems(state, now, siblings)
+                for port, (state, _) in zip(ports, own_states, strict=True)
+            ]
+            self._states = tuple(_without_routine_outages(state, states) for state in states)
         return self._states
 
     def netdevs(self) -> dict[str, float]:
-        """The ports' interfaces, each with its link's rate."""
+        """Returns the ports' interfaces, each with its link's rate."""
         readings = [port.reading for port in self.ports.values()]
         return {netdev: port.link.rate or 0 for port in readings for netdev in port.info.netdevs}
 
@@ -112,7 +122,7 @@ def _without_routine_outages(port: PortState, ports: Sequence[PortState]) -> Por
 
 
 def _is_same(lost: Device, found: Device) -> bool:
-    """Under its old name, under a new one, or as the bond that it has joined."""
+    """Recognises a lost device under its old name, under a new one, or as the bond that it has joined."""
     same_card = bool(lost.pci_address) and lost.pci_address[:-1] == found.pci_address[:-1]
     return (
         lost.name == found.name

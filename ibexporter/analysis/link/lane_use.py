@@ -1,4 +1,7 @@
-"""What a port's lanes carried between two sweeps, and how long they were held up."""
+"""Turns the advances of a port's counters into what each lane carried, and how long it was held up.
+
+It also finds the lane that a job's settings ask for.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -9,11 +12,14 @@ from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import Tables
 from ibexporter.model.records import TX, Pair, Record, add
 
-VL, SL, PRIORITY = "vl", "sl", "priority"
+# A port counts by one of these kinds of lane.
+VL = "vl"
+SL = "sl"
+PRIORITY = "priority"
 NAMES = {VL: "VL", SL: "SL", PRIORITY: "priority"}
 BYTES = {VL: counters.VL_BYTES, SL: counters.SL_BYTES, PRIORITY: counters.PRIORITY_BYTES}
 
-# Ticks of transmit wait, and seconds paused by the other end.
+# A delay is the ticks of transmit wait, and the seconds paused by the other end.
 Delay = tuple[float, float]
 
 
@@ -28,7 +34,7 @@ class LaneUse(Record, frozen=True):
     kind: str = ""
     bytes: Mapping[str, Pair] = {}
     delays: Mapping[str, Delay] = {}
-    delay: Delay = (0, 0)  # of the whole port
+    delay: Delay = (0, 0)  # This is the whole port's.
 
 
 def kind_of(present: Collection[Counter], tables: Tables) -> str:
@@ -39,7 +45,8 @@ def kind_of(present: Collection[Counter], tables: Tables) -> str:
 
 
 def lane_of(lane_request: LaneRequest, kind: str, tables: Tables) -> str | None:
-    if kind == PRIORITY:  # by the default map from DSCP, or else by the VLAN tag
+    if kind == PRIORITY:
+        # The priority follows from the DSCP by the default map, or else from the VLAN tag.
         return str(lane_request.traffic_class >> 5 or lane_request.service_level & 7)
     if kind == VL and tables.sl_to_vl:
         return str(tables.sl_to_vl[lane_request.service_level])

@@ -1,4 +1,4 @@
-"""How often a port sends packets again, and why."""
+"""Turns the advances of a port's counters into how often it sends packets again, and why."""
 
 from collections.abc import Mapping
 
@@ -11,8 +11,8 @@ class Retries(Record, frozen=True):
     """Each is a number of events a second."""
 
     losses: float = 0
-    not_ready: float = 0  # replies from a receiver that had no buffer posted
-    total: float = 0  # for any reason
+    not_ready: float = 0  # These are replies from a receiver that had no buffer posted.
+    total: float = 0  # This counts retries for any reason.
 
 
 def measure(advances: Mapping[Counter, float], seconds: float) -> Retries:

@@ -1,4 +1,7 @@
-"""What a port's traffic counters show to have moved between two readings."""
+"""Turns a port's successive readings into an `Interval` for each: what moved since the reading before.
+
+IPoIB's bytes and packets are taken off, so that what is left is RDMA.
+"""
 
 import math
 import operator
@@ -13,37 +16,42 @@ from ibexporter.model.hardware import DeviceReading, Ipoib, PortReading
 from ibexporter.model.records import RX, TX, MaybePair, Pair, Record, add, subtract
 from ibexporter.model.usage import Queries
 
-# InfiniBand's headers on an IPoIB packet, which the port counts and the interface does not.
+# The port counts these bytes of InfiniBand's headers on each IPoIB packet, and the interface does not.
 IPOIB_HEADERS = 32
-# So many bytes sent over IPoIB show whether the port counts them.
-IPOIB_PROOF, IPOIB_MATCHES = 1 << 18, 3
+# With fewer bytes sent over IPoIB than this, the port's other traffic hides whether it counts them.
+IPOIB_PROOF_BYTES = 1 << 18
+# RDMA can match IPoIB's bytes by chance, so this many readings in a row must match.
+IPOIB_MATCHING_READINGS = 3
+# The port and the interface are read at different moments, so the port may be ahead by this ratio and still match.
+IPOIB_MATCH_RATIO = 1.01
 
 
 class Split(Record, frozen=True):
     """The last moment of an interval at which the port's owners are known not to have changed."""
 
     time: float
-    bytes: Pair  # since then
+    bytes: Pair  # These have moved since that moment.
 
 
 class Interval(Record, frozen=True):
-    """From one reading of a port to the next."""
+    """What a port did from one reading to the next. `bytes` and `packets` leave out IPoIB's."""
 
     start: float
     end: float
-    bytes: Pair | None  # without IPoIB's; None if the port cannot count them
-    # When the counters that gave `bytes` were last read. After a failed read, that is before `start`.
+    bytes: Pair | None  # This is None if the port cannot count bytes.
+    # The counters that gave `bytes` were last read at this time. After a failed read, that is before `start`.
     counted_from: float
     ipoib: Pair = (0, 0)
-    packets: Pair | None = None  # if they were read: since they last were, without IPoIB's
+    # Packets are not read each time. When they are, these are all since the last time.
+    packets: Pair | None = None
     queries: Queries | None = None
-    retries: float = 0  # times that packets were sent again, at the pace last seen
-    lag: float = 0  # seconds by which the counters may be behind
-    peak: float = 0  # the highest rate in it, in either direction
+    retries: float = 0  # Packets were sent again this many times, if the last known pace has held.
+    lag: float = 0  # The counters may be behind by this many seconds.
+    peak: float = 0  # This is the interval's highest rate in either direction.
     split: Split | None = None
 
     def parts(self) -> tuple["Interval", "Interval"]:
-        """Before and after its split. IPoIB is counted only for the whole, and is taken to have been steady."""
+        """Returns the parts before and after the split. IPoIB is taken to have been steady across both."""
         assert self.split and self.bytes
         time, late = self.split.time, self.split.bytes
         share = (self.end - time) / (self.end - self.start)
@@ -58,51 +66,55 @@ class Interval(Record, frozen=True):
 
 
 class IpoibPart:
+    """Finds how many of a port's bytes are IPoIB's, from the counters of its interfaces."""
+
     def __init__(self) -> None:
         self._totals = (Advance(), Advance(), Advance(), Advance())
-        self._owed: Pair = (0, 0)
+        self._ahead: Pair = (0, 0)
         self._matches = 0
-        self._uncounted = 0  # bytes sent that the port has not shown since
-        self.packets: Pair = (0, 0)  # since the port's were last read
+        self._uncounted = 0  # The interfaces have sent these bytes, and the port has not shown them.
+        self.packets: Pair = (0, 0)  # These have moved since the port's packets were last read.
         self.status = "assumed"
 
     def take(self, totals: Ipoib, moved: Pair, now: float) -> Pair:
+        """Returns IPoIB's part of the bytes that the port has `moved`."""
         sent, received, *packets = (
             a.to(value, now) or 0 for a, value in zip(self._totals, totals, strict=True)
         )
         fresh = (sent + IPOIB_HEADERS * packets[TX], received + IPOIB_HEADERS * packets[RX])
         self._compare(sent, fresh[TX], moved[TX])
         if self.status == "not_counted":
-            self._owed = (0, 0)
+            self._ahead = (0, 0)
             return 0, 0
         self.packets = add(self.packets, (packets[TX], packets[RX]))
-        owed = add(self._owed, fresh)
-        taken = min(owed[TX], moved[TX]), min(owed[RX], moved[RX])
+        wanted = add(self._ahead, fresh)
+        taken = min(wanted[TX], moved[TX]), min(wanted[RX], moved[RX])
         # The interface is read a moment after the port, so its lead is taken from the next reading, and no later.
-        self._owed = min(owed[TX] - taken[TX], fresh[TX]), min(owed[RX] - taken[RX], fresh[RX])
+        self._ahead = min(wanted[TX] - taken[TX], fresh[TX]), min(wanted[RX] - taken[RX], fresh[RX])
         return taken
 
     def _compare(self, payload: int, with_headers: int, port_sent: int) -> None:
         """Firmware decides whether the port's counter includes IPoIB. It shows when there is little else."""
-        if self._uncounted - port_sent > IPOIB_PROOF:
+        if self._uncounted - port_sent > IPOIB_PROOF_BYTES:
             self.status, self._uncounted = "not_counted", 0
-        elif payload > IPOIB_PROOF and payload <= port_sent <= 1.01 * with_headers:
-            # RDMA can match it by chance, which must not undo the proof of the opposite at once.
+        elif payload > IPOIB_PROOF_BYTES and payload <= port_sent <= IPOIB_MATCH_RATIO * with_headers:
             self._matches += 1
-            self.status = "counted" if self._matches >= IPOIB_MATCHES else self.status
-        elif payload > IPOIB_PROOF:
+            if self._matches >= IPOIB_MATCHING_READINGS:
+                self.status = "counted"
+        elif payload > IPOIB_PROOF_BYTES:
             self._matches = 0
         self._uncounted = max(0, self._uncounted + payload - port_sent)
 
 
 class _Count(Record, frozen=True):
-    """Of one direction in one interval."""
+    """What one direction of a port moved in one interval."""
 
     bytes: int
     since: float
     peak: float | None
+    # The owners were last known to be unchanged at this time, and the unchecked bytes have moved since.
     checked_at: float
-    unchecked: int  # the bytes since then
+    unchecked: int
 
 
 class _Direction:
@@ -124,15 +136,16 @@ class _Direction:
         if refresh := reading.info.refresh_seconds:
             evened = [self._refreshes.even_out(*step, refresh) for step in zip(spans, advances, strict=True)]
             spans, rates = [span for span, _ in evened if span], [rate for span, rate in evened if span]
-        else:  # a counter is read at some moment of a slow read
+        else:
+            # The value is from any moment of a slow read, so the read's duration is added to avoid false peaks.
             rates = [n / (span + slow or 1) for n, span, slow in zip(advances, spans, durations, strict=True)]
         peak = self.bursts.add(device.time, spans, rates, limit) if any(spans) else None
         return _Count(
-            sum(advances),
-            since if advances else math.inf,
-            peak,
-            times[checked - 1] if checked else -math.inf,
-            sum(advances[checked:]),
+            bytes=sum(advances),
+            since=since if advances else math.inf,
+            peak=peak,
+            checked_at=times[checked - 1] if checked else -math.inf,
+            unchecked=sum(advances[checked:]),
         )
 
 
@@ -143,11 +156,12 @@ class Traffic:
         self._packets = (Advance(), Advance())
         self.ipoib = IpoibPart()
         self.bursts = tuple(direction.bursts for direction in self._directions)
-        self.rates: tuple[float, float] | None = None  # since the reading before
+        self.rates: tuple[float, float] | None = None  # These are the means since the reading before.
         self.bytes: MaybePair = (None, None)
 
     def update(self, device: DeviceReading, reading: PortReading, retry_rate: float) -> Interval:
-        start, now, self._time = self._time, device.time, device.time
+        start, now = self._time, device.time
+        self._time = now
         limit, refresh = capacity(reading.link, reading.info), reading.info.refresh_seconds
         out, back = self._directions
         sent, received = out.count(device, reading, TX, limit), back.count(device, reading, RX, limit)
@@ -167,15 +181,15 @@ class Traffic:
         return Interval(
             start,
             now,
-            None if reading.bytes == (None, None) and not any(total) else subtract(total, ipoib),
-            counted_from,
-            ipoib,
-            self._take_packets(reading.packets, now),
-            reading.queries,
-            retry_rate * (now - start),
-            refresh,
-            max(sent.peak or 0, received.peak or 0),
-            Split(sent.checked_at, (sent.unchecked, received.unchecked)) if can_split else None,
+            bytes=None if reading.bytes == (None, None) and not any(total) else subtract(total, ipoib),
+            counted_from=counted_from,
+            ipoib=ipoib,
+            packets=self._take_packets(reading.packets, now),
+            queries=reading.queries,
+            retries=retry_rate * (now - start),
+            lag=refresh,
+            peak=max(sent.peak or 0, received.peak or 0),
+            split=Split(sent.checked_at, (sent.unchecked, received.unchecked)) if can_split else None,
         )
 
     def _take_packets(self, counts: MaybePair, now: float) -> Pair | None:

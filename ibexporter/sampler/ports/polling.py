@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ibexporter.kernel.files import Attribute, decode, read_together
-from ibexporter.model.counters import Counter, ceiling
+from ibexporter.model.counters import ALL_ONES, Counter, ceiling
 
 # A counter that has moved is likely to move again, so it is read at the faster pace for this long.
 MOVING_SECONDS = 300
@@ -19,7 +19,6 @@ TIMESTAMP_GRAIN_SECONDS = 0.05
 # A failing counter is tried ever more seldom, because on some adapters each failure writes to the kernel log.
 RETRY_SECONDS = (0, 10, 60, 600, 3600)
 # A device that does not answer reads as all ones.
-ALL_ONES = ceiling(64)
 ONLY_ALL_ONES = frozenset([ALL_ONES])
 ALL_ONES_OF_ANY_WIDTH = frozenset([ALL_ONES, ceiling(32)])
 
