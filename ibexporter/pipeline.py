@@ -42,6 +42,8 @@ class Pipeline:
         self.snapshot = replace(snapshot, node=self._node) if self._node else snapshot
         for job_id, error in self.analyzer.failures.new.items():
             log.error("cannot analyse job %r", job_id, exc_info=error)
+        for change in self.analyzer.changes:
+            log.debug("%s", change)
         pace = self.sampler.pace(now, self.analyzer.wants)
         if pace != self.pace:
             log.debug("sampling every %g s, because %s", pace.seconds, pace.reason)

@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "metrics": "model diagnoses analysis",
     "cluster": "model diagnoses analysis views",
     "views": "model diagnoses analysis cluster",
+    "recording": "model kernel analysis diagnoses views",
     "serve": "model metrics views sampler",
     "demo": "model kernel analysis sampler",
 }

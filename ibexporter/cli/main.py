@@ -13,7 +13,10 @@ from ibexporter.printable import printable
 
 PORT = 10415
 DEFAULT_SOCKET = "/run/ibexporter/ibexporter.sock"
-USAGE_ERROR, NO_SUCH_JOB = 2, 4
+USAGE_ERROR = 2
+NO_SUCH_JOB = 4
+# A minute holds a verdict and a few readings of the slow counters, and makes a file that is small enough to attach.
+RECORD_SECONDS = 60
 
 COLLECTORS = {
     "hardware": "drivers' own counters (hw_counters)",
@@ -112,7 +115,7 @@ def build_parser() -> argparse.ArgumentParser:
         umad="", nodes=1, check=False, demo="",
         addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
         prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
-        limit=None, csv=False,
+        limit=None, csv=False, seconds=RECORD_SECONDS, keep_names=False,
         **dict.fromkeys(COLLECTORS, True),
     )  # fmt: skip
     parser.add_argument("--version", action="version", version=f"ibexporter {__version__}")
@@ -171,9 +174,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     epilog = command("epilog", "for Slurm's Epilog: add the report of a job that fell back to its output")
     epilog.add_argument("job_id", nargs="?", metavar="ID", help="(default: SLURM_JOB_ID)")
+    record = command("record", "save what is read on this node, to attach to a bug report")
+    record.add_argument("file", metavar="FILE", help="a new file, which only you can read")
+    record.add_argument("--seconds", type=int, metavar="N", help=f"(default: {RECORD_SECONDS})")
+    record.add_argument("--keep-names", action="store_true", help="do not replace names, paths and addresses")
+    replay = command("replay", "run a recording through the analysis, and report on each of its jobs")
+    replay.add_argument("file", metavar="FILE", help="made by `ibexporter record`")
+    _add_serving(replay, "none, so that nothing is served")
     for looking_back in (job, report, jobs, epilog):
         _add_prometheus(looking_back)
-    for reporting in (job, report, run, top, doctor):
+    for reporting in (job, report, run, top, doctor, replay):
         reporting.add_argument("--json", action="store_true", help="report in JSON")
     for asking in (job, top, doctor, epilog):
         _add_socket(asking)

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Sampling more often would cost CPU time and firmware commands, and polling already catches bursts.
 SHORTEST_PAUSE_SECONDS = 1.0
+# This lets an ordinary sample end, and does not hold up an exit for a slow one.
+STOP_TIMEOUT_SECONDS = 2
 
 
 class LoopTarget(Protocol):
@@ -64,10 +66,10 @@ class SamplingLoop:
         self._new_configs.append(config)
         self._alarm.set()
 
-    def stop(self) -> None:
+    def stop(self, timeout_seconds: float | None = STOP_TIMEOUT_SECONDS) -> None:
         self._is_stopping = True
         self._alarm.set()
-        self._thread.join(timeout=2)
+        self._thread.join(timeout_seconds)
         self._pollers.close()
 
     def _run(self) -> None:

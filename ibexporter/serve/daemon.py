@@ -83,13 +83,18 @@ class Daemon:
         self._has_refused_config = False
         self._security = security
         self._tcp, self._unix = tcp, unix
-        self._trace = RecentRates()
+        self._recent_rates = RecentRates()
+        self._last_plotted: Snapshot | None = None
         self._devices: list[str] | None = None
 
     def recall(self, snapshots: Iterable[Snapshot]) -> None:
         """From before it was started."""
         for snapshot in snapshots:
-            self._trace.add(snapshot, pause=1)
+            self._plot(snapshot, pause_seconds=1)
+
+    def _plot(self, snapshot: Snapshot, pause_seconds: float) -> None:
+        self._recent_rates.add(snapshot, pause_seconds)
+        self._last_plotted = snapshot
 
     def reconfigure(self, config: Config | None) -> None:
         """None stands for one that was refused."""
@@ -104,7 +109,7 @@ class Daemon:
         # Until there is something to serve, clients wait in the listeners' queues.
         starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
         await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-        http = HttpServer(self._store, self._freshen, self._trace, self._security)
+        http = HttpServer(self._store, self._freshen, self._recent_rates, self._security)
         http.start(tcp)
         socket_path = unix.getsockname() if unix else ""
         local = await LocalServer(self._store, self._freshen).start(unix) if unix else None
@@ -154,7 +159,8 @@ class Daemon:
                     http.drop_connections()
 
     def _publish(self, snapshot: Snapshot) -> None:
-        self._trace.add(snapshot, self._pipeline.pace.seconds)
+        if snapshot is not self._last_plotted:  # A replay gives its last snapshot again and again.
+            self._plot(snapshot, self._pipeline.pace.seconds)
         self._store.publish(
             replace(snapshot, has_refused_config=True) if self._has_refused_config else snapshot
         )

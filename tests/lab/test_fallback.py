@@ -1,5 +1,7 @@
 """Real Open MPI under real Slurm: verdicts, bytes, causes and alerts."""
 
+import gzip
+import json
 import time
 from http.server import BaseHTTPRequestHandler
 
@@ -7,6 +9,7 @@ import pytest
 
 from tests.lab.cluster import BRIDGES, RECREATE_ADAPTER
 from tests.lab.jobs import UNLIMITED, VERBS, error, settled
+from tests.support import daemon
 from tests.support.monitoring import serve
 from tests.support.waiting import wait_for
 
@@ -101,7 +104,31 @@ def test_a_single_node_job_is_local(lab, jobs):
     assert never_alerted(lab, job)
 
 
+def check_recording(lab, live, figure):
+    """The file is replayed on the host, which has no adapter."""
+    lab.n2.run("systemctl stop recording && cp /tmp/job.rec /lab/job.rec")
+    recording = lab.share / "job.rec"
+    reports = map(json.loads, daemon.run("replay", "--json", recording).stdout.splitlines())
+    (replayed,) = (report for report in reports if report["job_id"] == live["job_id"])
+
+    def outcome(report):
+        return report["verdict"], [cause["code"] for cause in report["causes"]]
+
+    def peer_bytes(report):
+        return sum(sum(row["bytes"]) for row in report["tcp"] if row["peer"] == "job")
+
+    figure(f"replayed {outcome(replayed)} with {peer_bytes(replayed)} bytes, and live {peer_bytes(live)}")
+    assert outcome(replayed) == outcome(live)
+    # The daemon and the recorder sample at different moments, which can matter for a short connection.
+    assert abs(error(peer_bytes(replayed), peer_bytes(live))) < 0.001
+    text = gzip.decompress(recording.read_bytes()).decode()
+    assert live["peers"]
+    assert [name for name in ('"n1', '"n2', '"lab"', "/etc/openmpi", *live["peers"]) if name in text] == []
+
+
 def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, figure):
+    lab.n2.run("systemd-run --unit recording ibexporter record --seconds 900 /tmp/job.rec")
+    lab.n2.run("until test -e /tmp/job.rec; do sleep 0.2; done")
     job = jobs.mpi()
     began = job.wait_for("started", 2)[-1]["at"]
     figure(f"tcp_fallback on both nodes after {job.verdict_becomes('tcp_fallback') - began:.1f} s")
@@ -133,6 +160,7 @@ def test_the_default_fallback_is_caught_alerted_explained_and_fixed(lab, jobs, f
     report = job.report(lab.n2)
     assert (report["ended"], report["verdict"]) == (True, "tcp_fallback")
     assert f'"job_id": "{job.id}"' in lab.n2.run("journalctl -u ibexporter -g 'job ended' -o cat")
+    check_recording(lab, report, figure)
 
     check_shared_memory(lab, jobs, pasted(own.stdout))
     fixed = jobs.mpi(pasted(own.stdout))
