@@ -115,7 +115,7 @@ def check_recording(lab, live, figure):
         return report["verdict"], [cause["code"] for cause in report["causes"]]
 
     def peer_bytes(report):
-        return sum(sum(row["bytes"]) for row in report["tcp"] if row["peer"] == "job")
+        return sum(row[f"{way}_bytes"] for row in report["tcp"] if row["peer"] == "job" for way in DIRECTIONS)
 
     figure(f"replayed {outcome(replayed)} with {peer_bytes(replayed)} bytes, and live {peer_bytes(live)}")
     assert outcome(replayed) == outcome(live)
