@@ -1,4 +1,4 @@
-"""The optional configuration file."""
+"""The sections of the optional configuration file, with their defaults and the checks of their values."""
 
 import ipaddress
 import re
@@ -89,7 +89,7 @@ class Prometheus(Section, frozen=True):
 
 
 class Kubernetes(Section, frozen=True):
-    """In a pod, the defaults do."""
+    """A daemon that runs in a pod needs none of these keys."""
 
     url: str = ""
     node: str = ""

@@ -11,7 +11,8 @@ from ibexporter.errors import UsageError
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
-LARGEST_FILE = 1 << 20
+# Real files are a few kilobytes. These limits stop a wrong path, or aliases that expand, from filling the memory.
+LARGEST_FILE_BYTES = 1 << 20
 MOST_VALUES = 100_000
 
 
@@ -19,7 +20,7 @@ class _Loader(yaml.BaseLoader):
     """Keeps every scalar as text, so that the type it is meant for decides what `007` or `no` means."""
 
     def check_printable(self, data: str) -> None:
-        # Pasted from a web page, it looks like a space and silently becomes part of a value.
+        # A non-breaking space, pasted from a web page, would silently become part of a value.
         if match := re.search("^[^#\n]*\xa0", data, re.MULTILINE):
             line = data.count("\n", 0, match.start()) + 1
             raise ValueError(f"line {line}: a non-breaking space; replace it with an ordinary one")
@@ -39,8 +40,8 @@ class _Loader(yaml.BaseLoader):
 def load(path: str, kind: type[Settings]) -> Settings:
     try:
         with open(path, "rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-        if len(data) > LARGEST_FILE:
+            data = file.read(LARGEST_FILE_BYTES + 1)
+        if len(data) > LARGEST_FILE_BYTES:
             raise UsageError(f"{path}: larger than the limit of 1 MiB")
         documents = [document for document in yaml.load_all(data, _Loader) if document]
         if len(documents) > 1:
@@ -66,7 +67,7 @@ class _Tidier:
     """Accepts what people write: an empty value for the default, one item for a list, `yes` for true."""
 
     def __init__(self) -> None:
-        self._values_left = MOST_VALUES  # aliases can make a small file huge
+        self._values_left = MOST_VALUES
 
     def tidy(self, value: Any, expected: msgspec.inspect.Type, place: str) -> Any:
         self._values_left -= 1

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "analysis": "model diagnoses",
     "sampler": "model kernel schedulers inspector",
     "metrics": "model diagnoses analysis",
-    "cluster": "model diagnoses analysis views",
+    "cluster": "model diagnoses analysis",
     "views": "model diagnoses analysis cluster",
     "recording": "model kernel analysis diagnoses views",
     "serve": "model metrics views sampler",
@@ -64,6 +64,18 @@ def test_every_package_has_its_place():
 )
 def test_only_the_sampler_keeps_time_and_the_analysis_does_no_io(package, barred):
     assert not barred & {parts[0] for parts in imports(package)}
+
+
+def test_the_cluster_package_draws_nothing():
+    assert not {"rich", "html", "csv"} & {parts[0] for parts in imports("cluster")}
+
+
+def test_views_take_only_records_and_constants_from_the_cluster_package():
+    """A view that could make or import a client could ask Prometheus."""
+    assert not {"urllib", "http", "aiohttp"} & {parts[0] for parts in imports("views")}
+    taken = {".".join(parts[2:]) for parts in imports("views") if parts[:2] == ["ibexporter", "cluster"]}
+    assert {name for name in taken if not name.rpartition(".")[2][0].isupper()} <= {"archive.when"}
+    assert not [name for name in taken if name.startswith("prometheus")]
 
 
 def test_no_two_modules_share_a_name():

@@ -1,4 +1,4 @@
-"""`ibexporter demo`"""
+"""`ibexporter demo`: serves simulated nodes, and writes a configuration with which Prometheus scrapes them."""
 
 import logging
 import time
@@ -20,9 +20,10 @@ from ibexporter.serve.security import Security
 
 log = logging.getLogger(__name__)
 
-# Each takes about 1 % of a core.
+# Each node takes about 1 % of a core.
 MOST_NODES = 64
-RULES = Path(place.__file__).parent
+# The rule files there are links to deploy/prometheus. A wheel holds their contents, so it needs no checkout.
+RULES_DIRECTORY = Path(place.__file__).parent
 
 
 def main(options: Namespace) -> int:
@@ -62,6 +63,6 @@ def _prometheus_config(addresses: Mapping[str, str]) -> dict[str, object]:
     ]
     return {
         "global": {"scrape_interval": "5s", "evaluation_interval": "5s"},
-        "rule_files": [str(RULES / name) for name in ("recording.yml", "alerts.yml")],
+        "rule_files": [str(RULES_DIRECTORY / name) for name in ("recording.yml", "alerts.yml")],
         "scrape_configs": [{"job_name": "ibexporter", "static_configs": nodes}],
     }

@@ -1,4 +1,4 @@
-"""What the commands that read Prometheus have in common."""
+"""Turns the options of `report`, `jobs` and `epilog` into a Prometheus client, times and a whole job."""
 
 import os
 import re
@@ -12,15 +12,16 @@ from msgspec.structs import replace
 from ibexporter import config
 from ibexporter.cluster import archive
 from ibexporter.cluster.job_history import WholeJob
-from ibexporter.cluster.prometheus import PATIENCE_SECONDS, Client
+from ibexporter.cluster.prometheus import TIMEOUT_SECONDS, Client
 from ibexporter.cluster.whole_job import read_whole_job
 from ibexporter.demo import place
 from ibexporter.errors import UsageError
 from ibexporter.schedulers import flux
 
 SYSTEM_CONFIG = "/etc/ibexporter/config.yml"
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-USUAL_SEARCH = "30d"
+SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+# This covers Prometheus's default retention of 15 days. A longer search is slower where more is kept.
+DEFAULT_SINCE = "30d"
 
 
 def read_settings(options: Namespace) -> config.Prometheus:
@@ -35,18 +36,18 @@ def read_settings(options: Namespace) -> config.Prometheus:
     return replace(settings, url=url.strip(), cluster=options.cluster or settings.cluster)
 
 
-def connect(settings: config.Prometheus, patience: float = PATIENCE_SECONDS) -> Client:
+def connect(settings: config.Prometheus, timeout_seconds: float = TIMEOUT_SECONDS) -> Client:
     if not settings.url:
         raise UsageError(
             "no Prometheus is named; give --prometheus.url, IBEXPORTER_PROMETHEUS_URL or prometheus.url"
         )
-    return Client(settings, os.environ.get("IBEXPORTER_PROMETHEUS_TOKEN", "").strip(), patience)
+    return Client(settings, os.environ.get("IBEXPORTER_PROMETHEUS_TOKEN", "").strip(), timeout_seconds)
 
 
 def parse_time(flag: str, text: str, now: float) -> float:
-    """How long ago, a date and time, or a time of today."""
+    """Returns the timestamp for an age such as 90m, a date and time, or a time of today."""
     if ago := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])", text):
-        return max(0, now - float(ago[1]) * UNITS[ago[2]])
+        return max(0, now - float(ago[1]) * SECONDS_PER_UNIT[ago[2]])
     try:
         if re.match(r"[0-9]{1,2}:", text):
             clock = time_of_day.fromisoformat(text if text[2] == ":" else f"0{text}")
@@ -56,7 +57,7 @@ def parse_time(flag: str, text: str, now: float) -> float:
         raise UsageError(f"{flag}: {text!r} is no time; write 90m, 2d, 09:30 or '2027-01-31 09:30'") from None
 
 
-def look_up(client: Client, job_id: str, cluster: str, since: str = USUAL_SEARCH, at: str = "") -> WholeJob:
+def look_up(client: Client, job_id: str, cluster: str, since: str = DEFAULT_SINCE, at: str = "") -> WholeJob:
     now = time.time()
     moment = parse_time("--at", at, now) if at else None
     start = min(parse_time("--since", since, now), moment or now, now - 1)

@@ -1,4 +1,4 @@
-"""`ibexporter inspector`"""
+"""`ibexporter inspector`: the privileged helper that answers the daemon's requests about jobs' processes."""
 
 import socket
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`ibexporter jobs`"""
+"""`ibexporter jobs`: reads a period's jobs from Prometheus, and prints them in order."""
 
 import sys
 import time
@@ -8,9 +8,11 @@ from ibexporter.cli import history
 from ibexporter.cluster import ranking
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
+from ibexporter.views.job import job_table
 from ibexporter.views.terminal import Terminal
 
-ROWS_IN_A_TABLE = 20
+# A table of this many rows fits a terminal of 24 lines. JSON and CSV have no limit by default.
+DEFAULT_TABLE_ROWS = 20
 
 
 def main(options: Namespace) -> int:
@@ -19,19 +21,27 @@ def main(options: Namespace) -> int:
     end = min(now, history.parse_time("--until", options.until, now)) if options.until else now
     if start >= end:
         raise UsageError("--since must be in the past, and before --until")
-    limit = (
-        ROWS_IN_A_TABLE * (not options.json and not options.csv) if options.limit is None else options.limit
-    )
+    limit = options.limit
+    if limit is None:
+        limit = 0 if options.json or options.csv else DEFAULT_TABLE_ROWS
     if limit < 0:
         raise UsageError("--limit must be 0 or more")
-    cluster, node, array = map(as_text, (settings.cluster, options.node, options.array))
-    selection = ranking.Selection(start, end, options.sort, options.group, cluster, node, array, limit)
+    selection = ranking.Selection(
+        start,
+        end,
+        order=options.sort,
+        group=options.group,
+        cluster=as_text(settings.cluster),
+        node=as_text(options.node),
+        array=as_text(options.array),
+        limit=limit,
+    )
     entries = ranking.rank(history.connect(settings), selection)
     terminal = Terminal(sys.stdout)
     if options.json:
         terminal.show_json([entry.flat() for entry in entries])
     elif options.csv:
-        ranking.write_csv(entries, sys.stdout)
+        job_table.write_csv(entries, sys.stdout)
     else:
-        ranking.show_ranking(entries, selection, terminal)
+        job_table.show_ranking(entries, selection, terminal)
     return 0

@@ -1,4 +1,4 @@
-"""`ibexporter report ID`"""
+"""`ibexporter report ID`: reads one job on all its nodes from Prometheus, and prints it."""
 
 import sys
 from argparse import Namespace
@@ -17,7 +17,7 @@ def main(options: Namespace) -> int:
     job_id = as_text(options.job_id).strip()
     if not 0 < len(job_id) <= 256:
         raise UsageError("report needs a job's ID, of at most 256 characters")
-    since = options.since or history.USUAL_SEARCH
+    since = options.since or history.DEFAULT_SINCE
     whole_job = history.look_up(history.connect(settings), job_id, settings.cluster, since, options.at)
     if options.html:
         try:

@@ -1,4 +1,4 @@
-"""`ibexporter umad`"""
+"""`ibexporter umad`: the privileged helper that answers the daemon's requests for InfiniBand ports' lanes."""
 
 from argparse import Namespace
 

@@ -14,19 +14,19 @@ from ibexporter.cluster.prometheus import Client, Query, Row, literal, quote
 from ibexporter.errors import NotFound, UsageError
 from ibexporter.model.records import Record
 
-INFO, SUMS, RUNS, HEARTBEAT = (
-    "life:ib_job:info",
-    "life:ib_job:sum",
-    "run:ib_job:last",
-    "cluster:ib_rules:time",
-)
-SENT, RECEIVED = "rdma_transmitted_bytes_total", "rdma_received_bytes_total"
-MAYBE_SENT, MAYBE_RECEIVED = "rdma_transmitted_possible_bytes_total", "rdma_received_possible_bytes_total"
-TCP_SENT, SECONDS, FALLBACK = (
-    "tcp_transmitted_bytes_total",
-    "transport_seconds_total",
-    "fallback_seconds_total",
-)
+# These are the series that deploy/prometheus/recording.yml records.
+INFO = "life:ib_job:info"
+SUMS = "life:ib_job:sum"
+RUNS = "run:ib_job:last"
+HEARTBEAT = "cluster:ib_rules:time"
+# These are values of their `measure` label, which is a node's metric name without `ib_job_`.
+SENT = "rdma_transmitted_bytes_total"
+RECEIVED = "rdma_received_bytes_total"
+MAYBE_SENT = "rdma_transmitted_possible_bytes_total"
+MAYBE_RECEIVED = "rdma_received_possible_bytes_total"
+TCP_SENT = "tcp_transmitted_bytes_total"
+SECONDS = "transport_seconds_total"
+FALLBACK = "fallback_seconds_total"
 DESCRIBING = ("array_id", "partition", "user", "account", "name")
 # The rules write every series again within this time.
 LOOKBACK_SECONDS = 120
@@ -117,7 +117,7 @@ def find(
         found = [job for job in found if job.start - LOOKBACK_SECONDS <= at <= job.recorded_until]
     if not found:
         raise NotFound(
-            _why_not(client, job_id, within, start, end)
+            _why_not_found(client, job_id, within, start, end)
             if not by_id + by_array
             else f"job {job_id} was not running at {when(at or 0)}"
         )
@@ -154,7 +154,7 @@ def check_rules(client: Client, within: str, start: float, end: float) -> float:
     )
 
 
-def _why_not(client: Client, job_id: str, within: str, start: float, end: float) -> str:
+def _why_not_found(client: Client, job_id: str, within: str, start: float, end: float) -> str:
     first = check_rules(client, within, start, end)
     if first < start + LOOKBACK_SECONDS:
         return f"no job {job_id} since {when(start)}; for an older one, give --since"

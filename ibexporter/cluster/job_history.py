@@ -1,4 +1,4 @@
-"""What is told of a job's whole life. Apart from `job`, these are also the report's JSON."""
+"""The records of a job's whole life on all its nodes. Apart from `job`, their fields are the report's JSON."""
 
 from ibexporter.cluster.archive import Identity
 from ibexporter.model.records import Pair, Record
@@ -6,7 +6,7 @@ from ibexporter.model.verdicts import GRAVITY, Verdict
 
 
 class Use(Record, frozen=True):
-    """Of RDMA. The two shares are of the links' rates, in the busier direction."""
+    """Use of RDMA. The two shares are of the links' data rates, in the busier direction."""
 
     transmitted_bytes: int = 0
     received_bytes: int = 0
@@ -37,7 +37,7 @@ class JobOnNode(Record, frozen=True):
 
 
 class Cause(Record, frozen=True):
-    """Of a fallback, or of being slow."""
+    """Why the job fell back or was slow, and on which nodes."""
 
     code: str
     summary: str

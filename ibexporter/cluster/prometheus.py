@@ -18,8 +18,10 @@ from ibexporter import config, tls
 from ibexporter.errors import UsageError
 from ibexporter.model.records import Record
 
-PATIENCE_SECONDS = 60
-LARGEST_ANSWER = 1 << 29
+# A query over a large cluster's month is slow, but a person should not wait on a dead server for longer.
+TIMEOUT_SECONDS = 60
+# This only keeps a wrong URL, or a broken server, from filling the memory.
+LARGEST_ANSWER_BYTES = 1 << 29
 
 
 class Row(Record, frozen=True, gc=False):
@@ -44,18 +46,18 @@ class _Answer(Record, frozen=True):
 class Query(NamedTuple):
     expression: str
     at: float
-    # For a range that ends at `at`.
+    # A query with a step is for the range from `start` to `at`.
     start: float = 0
     step: float = 0
 
 
 def quote(text: str) -> str:
-    """As a PromQL string."""
+    """Returns the text as a PromQL string."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def literal(text: str) -> str:
-    """As a regular expression that matches only itself."""
+    """Returns a regular expression that matches only this text."""
     return re.sub(r"[][\\.+*?()|{}^$]", r"\\\g<0>", text)
 
 
@@ -86,7 +88,7 @@ def _tls(settings: config.Prometheus) -> ssl.SSLContext:
 
 class Client:
     def __init__(
-        self, settings: config.Prometheus, token: str = "", patience: float = PATIENCE_SECONDS
+        self, settings: config.Prometheus, token: str = "", timeout_seconds: float = TIMEOUT_SECONDS
     ) -> None:
         try:
             parts = urllib.parse.urlsplit(settings.url if "//" in settings.url else f"http://{settings.url}")
@@ -98,7 +100,7 @@ class Client:
         # Without the password, since messages show it. People paste the address of the page that they are on.
         path = re.sub(r"(/(graph|query|api/v1))?/*$", "", parts.path)
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-        self._patience = patience
+        self._timeout_seconds = timeout_seconds
         self._headers = {"X-Scope-OrgID": settings.tenant} if settings.tenant else {}
         if parts.username:
             self._log_in(urllib.parse.unquote(parts.username), urllib.parse.unquote(parts.password or ""))
@@ -126,8 +128,8 @@ class Client:
         address = f"{self.url}/api/v1/{'query_range' if query.step else 'query'}"
         request = urllib.request.Request(address, urllib.parse.urlencode(form).encode(), self._headers)
         try:
-            with self._opener.open(request, timeout=self._patience) as response:
-                answer = _decode(response.read(LARGEST_ANSWER))
+            with self._opener.open(request, timeout=self._timeout_seconds) as response:
+                answer = _decode(response.read(LARGEST_ANSWER_BYTES))
         except urllib.error.HTTPError as error:
             raise UsageError(f"Prometheus at {self.url} {self._refusal(error)}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -1,13 +1,10 @@
-"""The cluster's jobs in a period, by what they moved or by their time on TCP."""
+"""Reads the cluster's jobs in a period from Prometheus, and ranks them by RDMA bytes or by time on TCP."""
 
-import csv
 import math
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import IO
 
 from ibexporter.cluster import archive
 from ibexporter.cluster.archive import (
@@ -22,20 +19,17 @@ from ibexporter.cluster.archive import (
     TCP_SENT,
     Identity,
     Labels,
-    when,
 )
 from ibexporter.cluster.prometheus import Client, Query, literal, quote
 from ibexporter.diagnoses.causes import PRECEDENCE
 from ibexporter.errors import UsageError
 from ibexporter.model.records import Record
 from ibexporter.model.verdicts import GRAVITY, Verdict, overall
-from ibexporter.printable import printable
-from ibexporter.views.terminal import VERDICT_STYLES, WIDEST, Terminal, size, table, text
 
-# Up to this many jobs' details are asked for by name.
-MOST_NAMED = 200
+# Up to this many jobs are named in a query. Naming them spares reading all jobs, but lengthens the query.
+MOST_NAMED_JOBS = 200
 ORDERS = {"fabric": (SENT, MAYBE_SENT), "tcp": (FALLBACK,)}
-EVERYTHING = (SENT, MAYBE_SENT, TCP_SENT, SECONDS, FALLBACK)
+ALL_MEASURES = (SENT, MAYBE_SENT, TCP_SENT, SECONDS, FALLBACK)
 
 
 class Selection(Record, frozen=True):
@@ -99,7 +93,7 @@ def rank(client: Client, selection: Selection) -> list[Entry]:
     if selection.array:
         only = named(described(f"array_id=~{quote(literal(selection.array) + '_[0-9]+')}"))
     # Reading everything of every job is slow, so the few that will be shown are picked first.
-    if selection.group == "cause" or (not selection.group and 0 < selection.limit <= MOST_NAMED):
+    if selection.group == "cause" or (not selection.group and 0 < selection.limit <= MOST_NAMED_JOBS):
         order = "tcp" if selection.group else selection.order
         jobs = _read(client, selection, within + only, ORDERS[order])
         best = sorted(jobs, key=lambda key: Entry({}, 1, jobs[key].amounts).weight(order), reverse=True)
@@ -107,7 +101,7 @@ def rank(client: Client, selection: Selection) -> list[Entry]:
             only = named(best if selection.group else best[: selection.limit])
     with ThreadPoolExecutor() as pool:
         identities = pool.submit(described, only)
-        jobs = _read(client, selection, within + only, EVERYTHING)
+        jobs = _read(client, selection, within + only, ALL_MEASURES)
     if not jobs:
         archive.check_rules(client, within, selection.start, selection.end)
     known = {key: identities.result().get(key) or Identity(key[0], key[1], key[2], 0) for key in jobs}
@@ -167,51 +161,3 @@ def _grouped(jobs: Mapping[Labels, _Job], known: Mapping[Labels, Identity], by: 
     for group in groups.values():
         group.labels["jobs"] = group.jobs
     return list(groups.values())
-
-
-def write_csv(entries: Sequence[Entry], file: IO[str]) -> None:
-    def cell(value: str | float) -> str | float:
-        # A spreadsheet would run text that starts with one of these as a formula.
-        return re.sub(r"^(?=\s*[=+@-])", "'", printable(value)) if isinstance(value, str) else value
-
-    rows = [entry.flat() for entry in entries]
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerows([*map(list, rows[:1]), *([cell(value) for value in row.values()] for row in rows)])
-
-
-def show_ranking(entries: Sequence[Entry], selection: Selection, terminal: Terminal) -> None:
-    place = f" on {selection.node}" if selection.node else ""
-    kind = "Jobs that fell back to TCP" if selection.order == "tcp" or selection.group == "cause" else "Jobs"
-    terminal.show(text(f"{kind}{place} from {when(selection.start)} to {when(selection.end)}", "bold"), "")
-    if not entries:
-        terminal.show("None.")
-        return
-    columns: dict[str, Callable[[Entry], str]]
-    if selection.group:
-        columns = {
-            selection.group.capitalize(): lambda e: str(e.labels[selection.group] or "-"),
-            ">Jobs": lambda e: f"{e.jobs:,}",
-        }
-    else:
-        several = len({entry.labels["cluster"] for entry in entries}) > 1
-        columns = {
-            "Job": lambda e: str(e.labels["array_id"] or e.labels["job_id"]),
-            "Cluster": lambda e: str(e.labels["cluster"]) * several,
-            "User": lambda e: str(e.labels["user"]),
-            "Verdict": lambda e: str(e.labels["verdict"]),
-        }
-    columns |= {
-        ">Node-h": lambda e: f"{e.amounts[SECONDS] / 3600:,.2f}",
-        ">On TCP": lambda e: f"{e.amounts[FALLBACK] / 3600:,.2f}" * bool(e.amounts[FALLBACK]),
-        ">RDMA sent": lambda e: size(e.amounts[SENT]) * bool(e.amounts[SENT]),
-        ">Possibly": lambda e: (
-            f"+{size(e.amounts[MAYBE_SENT])}" * (e.amounts[MAYBE_SENT] > e.amounts[SENT] / 100)
-        ),
-        **({} if selection.group else {"Cause": lambda e: str(e.labels["cause"])}),
-    }
-    filled = {header: cells for header, cell in columns.items() if any(cells := [*map(cell, entries)])}
-    rows = table(*filled)
-    for row in zip(*filled.values(), strict=True):
-        rows.add_row(*(text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
-    terminal.console.width = WIDEST if not terminal.console.is_terminal else terminal.console.width
-    terminal.show(rows)

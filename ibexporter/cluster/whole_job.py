@@ -30,12 +30,16 @@ from ibexporter.diagnoses.findings.kinds import KINDS
 from ibexporter.model.records import DIRECTIONS, RX, TX
 from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 
-MOMENTS, SHORTEST_MOMENT = 60, 15
-PEAK, LINK_RATE = "rdma_peak_bytes_per_second", "link_rate_bytes_per_second"
+# The timeline has at most this many moments, so that it fits a line of a terminal.
+MOST_MOMENTS = 60
+# A moment shorter than a scrape interval would hold no sample. This is the interval of the example setup.
+SHORTEST_MOMENT_SECONDS = 15
+PEAK = "rdma_peak_bytes_per_second"
+LINK_RATE = "link_rate_bytes_per_second"
 DATA_RATE = "link_data_rate_bytes_per_second"
 ENDED = "ended_timestamp_seconds"
-# How far off a node's times can be.
-SAMPLE_SECONDS = 2
+# A node notes a job's start and end at its next sample, so its times can be off by this much.
+TIME_ERROR_SECONDS = 2
 AMOUNTS = {
     SENT: "transmitted_bytes",
     RECEIVED: "received_bytes",
@@ -47,12 +51,13 @@ AMOUNTS = {
 LANES = {
     f"{kind}_{word}_bytes_total": d for kind in ("vl", "sl", "priority") for d, word in enumerate(DIRECTIONS)
 }
-WAITED, PAUSED = "transmit_wait_total", "pause_seconds_total"
+WAITED = "transmit_wait_total"
+PAUSED = "pause_seconds_total"
 # A node is odd if it moves this many times less, or more, than the median of at least three.
 ODD_RATIO = 2
 
 
-class _Node:
+class _NodeTotals:
     """Adds up one node's runs."""
 
     def __init__(self, instance: str) -> None:
@@ -89,7 +94,8 @@ class _Node:
         elif measure in (WAITED, PAUSED):
             self.facts[measure] += value
         elif measure == TCP_SENT:
-            self.facts[measure] += value * (labels.get("peer") == "job")
+            if labels.get("peer") == "job":
+                self.facts[measure] += value
         else:
             self.facts[measure] = max(value, self.facts[measure])
 
@@ -108,7 +114,7 @@ class _Node:
             for port, amounts in self.ports.items()
         ]
 
-    def whole_job(self) -> JobOnNode:
+    def job_on_node(self) -> JobOnNode:
         cause = max(self.causes, key=self.causes.__getitem__, default="")
         seconds = {verdict: round(time, 1) for verdict, time in self.seconds.items()}
         is_partial = bool(self.facts["partial"]) or len(self.runs) > 1
@@ -135,8 +141,8 @@ def _use(links: Sequence[_Link]) -> Use:
     rated = [link for link in links if link.capacity and link.seconds]
     if not rated:
         return Use(**totals)
-    room = sum(link.capacity * link.seconds for link in rated)
-    mean = max(sum(link.amounts[measure] for link in rated) for measure in (SENT, RECEIVED)) / room
+    capacity_bytes = sum(link.capacity * link.seconds for link in rated)
+    mean = max(sum(link.amounts[measure] for link in rated) for measure in (SENT, RECEIVED)) / capacity_bytes
     peak = max(link.amounts[PEAK] / link.capacity for link in rated)
     return Use(**totals, mean_use=round(mean, 4), peak_use=round(peak, 4))
 
@@ -150,7 +156,7 @@ def read_whole_job(client: Client, job: Identity, notes: Sequence[str]) -> Whole
     first, second, findings = client.ask_all(
         *(Query(f"max without ({dropped}) ({half})", until) for half in halves), Query(current, until)
     )
-    by_instance: dict[str, _Node] = {}
+    by_instance: dict[str, _NodeTotals] = {}
     lanes: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for row in chain(first, second):
         labels, instance = row.metric, row["instance"]
@@ -158,19 +164,21 @@ def read_whole_job(client: Client, job: Identity, notes: Sequence[str]) -> Whole
             lane = row["vl"] or (f"SL {row['sl']}" if row["sl"] else f"priority {row['priority']}")
             lanes[lane][LANES[labels["measure"]]] += int(row.value[1])
         else:
-            (by_instance.get(instance) or by_instance.setdefault(instance, _Node(instance))).add(
+            (by_instance.get(instance) or by_instance.setdefault(instance, _NodeTotals(instance))).add(
                 labels, row.value[1]
             )
     for row in findings:
         if node := by_instance.get(row["instance"]):
             node.findings.add(row["finding"])
-    tallies = sorted(by_instance.values(), key=lambda node: (len(node.name), node.name))
-    nodes = [node.whole_job() for node in tallies]
-    end = max([job.start, *(node.end for node in tallies)])
-    links = [link for node in tallies for link in node.links()]
+    totals = sorted(by_instance.values(), key=lambda node: (len(node.name), node.name))
+    nodes = [node.job_on_node() for node in totals]
+    end = max([job.start, *(node.end for node in totals)])
+    links = [link for node in totals for link in node.links()]
     rails = groupby(sorted(links, key=lambda link: (len(link.port), link.port)), lambda link: link.port)
     with ThreadPoolExecutor() as pool:
-        neighbours = pool.submit(_neighbours, client, job, by_instance, min(end + SHORTEST_MOMENT, until))
+        neighbours = pool.submit(
+            _neighbours, client, job, by_instance, min(end + SHORTEST_MOMENT_SECONDS, until)
+        )
         simulated = pool.submit(
             client.ask,
             Query(f"max(ibexporter_simulated{{cluster={quote(job.cluster)}}}) > 0", min(end, until)),
@@ -178,32 +186,32 @@ def read_whole_job(client: Client, job: Identity, notes: Sequence[str]) -> Whole
         timeline = _timeline(client, job, end, until)
     is_recorded = time.time() - until < archive.LOOKBACK_SECONDS
     return WholeJob(
-        job,
-        end,
-        not is_recorded or all(node.facts[ENDED] for node in tallies),
-        bool(simulated.result()),
-        gravest(node.verdict for node in nodes),
-        _causes(nodes),
-        [
+        job=job,
+        end=end,
+        ended=not is_recorded or all(node.facts[ENDED] for node in totals),
+        simulated=bool(simulated.result()),
+        verdict=gravest(node.verdict for node in nodes),
+        causes=_causes(nodes),
+        findings=[
             Cause(*kind, names)
             for kind in KINDS.values()
-            if (names := [node.name for node in tallies if kind.code in node.findings])
+            if (names := [node.name for node in totals if kind.code in node.findings])
         ],
-        _use(links),
-        nodes,
-        int(max((node.facts["nodes"] for node in tallies), default=0)),
-        {port: _use(list(alike)) for port, alike in rails},
-        {
+        rdma=_use(links),
+        nodes=nodes,
+        stated_nodes=int(max((node.facts["nodes"] for node in totals), default=0)),
+        rails={port: _use(list(alike)) for port, alike in rails},
+        lanes={
             lane: (lanes[lane][TX], lanes[lane][RX])
             for lane in sorted(lanes, key=lambda lane: (len(lane), lane))
         },
-        int(sum(node.facts[WAITED] for node in tallies)),
-        round(sum(node.facts[PAUSED] for node in tallies), 1),
-        _odd_node(nodes),
-        _faults(tallies),
-        neighbours.result(),
-        timeline,
-        list(notes),
+        transmit_wait=int(sum(node.facts[WAITED] for node in totals)),
+        pause_seconds=round(sum(node.facts[PAUSED] for node in totals), 1),
+        odd_node=_odd_node(nodes),
+        faults=_faults(totals),
+        neighbours=neighbours.result(),
+        timeline=timeline,
+        notes=list(notes),
     )
 
 
@@ -240,7 +248,7 @@ def _odd_node(nodes: Sequence[JobOnNode]) -> str:
     return odd if least and ratios[odd] >= ODD_RATIO else ""
 
 
-def _faults(nodes: Iterable[_Node]) -> list[Fault]:
+def _faults(nodes: Iterable[_NodeTotals]) -> list[Fault]:
     faults = [
         Fault(node.name, port, name, seconds=amount)
         if is_problem
@@ -251,7 +259,9 @@ def _faults(nodes: Iterable[_Node]) -> list[Fault]:
     return sorted(faults, key=lambda fault: (fault.name in NOTICES, -fault.seconds, -fault.count))
 
 
-def _neighbours(client: Client, job: Identity, nodes: Mapping[str, _Node], end: float) -> list[Neighbour]:
+def _neighbours(
+    client: Client, job: Identity, nodes: Mapping[str, _NodeTotals], end: float
+) -> list[Neighbour]:
     used = {(instance, port) for instance, node in nodes.items() for port in node.ports}
     if not used:
         return []
@@ -276,34 +286,39 @@ def _neighbours(client: Client, job: Identity, nodes: Mapping[str, _Node], end: 
 
     apart = _before_or_after(client, job, nodes, place, end)
     places: dict[str, set[str]] = defaultdict(set)
-    amounts: dict[str, list[float]] = defaultdict(lambda: [0, 0])
+    own_bytes: dict[str, float] = defaultdict(float)
+    possible_bytes: dict[str, float] = defaultdict(float)
     for (other, instance, device, port, measure), amount in moved.items():
         if (instance, f"{device}/{port}") in used and amount > 0 and (other, instance) not in apart:
             places[other].add(instance)
-            amounts[other][measure not in (SENT, RECEIVED)] += amount
+            if measure in (SENT, RECEIVED):
+                own_bytes[other] += amount
+            else:
+                possible_bytes[other] += amount
     found = [
-        Neighbour(other, len(places[other]), int(own), int(maybe)) for other, (own, maybe) in amounts.items()
+        Neighbour(other, len(instances), int(own_bytes[other]), int(possible_bytes[other]))
+        for other, instances in places.items()
     ]
     return sorted(found, key=lambda neighbour: -(neighbour.bytes + neighbour.possible_bytes))
 
 
 def _before_or_after(
-    client: Client, job: Identity, nodes: Mapping[str, _Node], place: str, end: float
+    client: Client, job: Identity, nodes: Mapping[str, _NodeTotals], place: str, end: float
 ) -> set[tuple[str, str]]:
     """Jobs that had a node just before or after it, whose counts are scraped within its time all the same."""
     ended, begun = client.ask_all(
         Query(f'{RUNS}{{{place}, measure="{ENDED}"}}', min(job.start + archive.LOOKBACK_SECONDS, end)),
         Query(f'group by (job_id, instance, run) ({RUNS}{{{place}, measure="{SECONDS}"}})', end),
     )
-    before = [row for row in ended if row.value[1] <= nodes[row["instance"]].start + SAMPLE_SECONDS]
-    after = [row for row in begun if float(row["run"]) >= nodes[row["instance"]].end - SAMPLE_SECONDS]
+    before = [row for row in ended if row.value[1] <= nodes[row["instance"]].start + TIME_ERROR_SECONDS]
+    after = [row for row in begun if float(row["run"]) >= nodes[row["instance"]].end - TIME_ERROR_SECONDS]
     return {(row["job_id"], row["instance"]) for row in (*before, *after)}
 
 
 def _timeline(client: Client, job: Identity, end: float, until: float) -> list[Moment]:
     # The last counts are scraped a little after the end.
-    last = max(min(end + 2 * SHORTEST_MOMENT, until), job.start + 1)
-    step = max(SHORTEST_MOMENT, math.ceil((last - job.start) / MOMENTS))
+    last = max(min(end + 2 * SHORTEST_MOMENT_SECONDS, until), job.start + 1)
+    step = max(SHORTEST_MOMENT_SECONDS, math.ceil((last - job.start) / MOST_MOMENTS))
     times = [round(last) - step * before for before in reversed(range(math.ceil((last - job.start) / step)))]
     rows = client.ask(
         Query(f"max by (measure, verdict) ({SUMS}{{{job.selector}}})", times[-1], times[0], step)

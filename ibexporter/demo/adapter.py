@@ -20,8 +20,9 @@ from ibexporter.model.hardware import Device, Ipoib, Link, PortId, PortInfo, Por
 from ibexporter.model.records import RX, TX, MaybePair
 from ibexporter.model.usage import RTS, SEQUENCE_RANGE, Outsider, Owner, QueuePair, Resources
 
-LISTING_CHUNK = 100
-STILL = Wire((0, 0), (0, 0), (0, 0), 0)
+# A listing reads this many queue pairs at one moment. Traffic goes on between two such batches.
+PAIRS_PER_BATCH = 100
+NO_TRAFFIC = Wire((0, 0), (0, 0), (0, 0), 0)
 RETRIES = Counter(counters.HARDWARE["packet_seq_err"], "packet_seq_err")
 VL_COUNTERS = (
     "PortXmitDataVLExt",
@@ -40,21 +41,21 @@ PRIORITY_COUNTERS = (
 
 
 @dataclass(eq=False)
-class Running:
+class RunningFlow:
     """A flow that has started, and what it has moved."""
 
     flow: Flow
     pid: int
     first_pair: int
     pace: Pace
-    rate: Wire = STILL
-    effort: float = 0
+    rate: Wire = NO_TRAFFIC  # at full pace
+    effort: float = 0  # the share of its full pace at which it runs now
     queues: list[float] = field(default_factory=lambda: [0, 0])
 
     def pair(self, number: int, seconds_ahead: float) -> QueuePair:
-        """As it is when the flow has run for `seconds_ahead` more."""
+        """Returns the queue pair as it is when the flow has run for `seconds_ahead` more."""
         flow, effort = self.flow, self.effort * seconds_ahead
-        # Each sequence starts anywhere.
+        # Real sequence numbers start at random, so each pair's start at another value.
         sent = received = number * 7_654_321
         if number - self.first_pair < (busy := flow.busy or flow.pairs):
             sent += int((self.queues[TX] + self.rate.queues[TX] * effort) / busy)
@@ -62,11 +63,21 @@ class Running:
         module = flow.module if flow.owner is Outsider.KERNEL else ""
         is_connected = flow.kind is FlowKind.CONNECTED
         sent, received = sent % SEQUENCE_RANGE, received % SEQUENCE_RANGE
-        return QueuePair(number, 1, self.pid, module, self.pid, is_connected, RTS, sent, received)
+        return QueuePair(
+            number,
+            port=1,
+            creator=self.pid,
+            kernel_owner=module,
+            domain=self.pid,
+            connected=is_connected,
+            state=RTS,
+            send_sequence=sent,
+            receive_sequence=received,
+        )
 
     @cached_property
     def numbers(self) -> range:
-        """Of its queue pairs that the kernel lists."""
+        """The numbers of the flow's queue pairs that the kernel lists."""
         is_listed = self.flow.kind in (FlowKind.CONNECTED, FlowKind.DATAGRAM)
         return range(self.first_pair, self.first_pair + self.flow.pairs) if is_listed else range(0)
 
@@ -86,7 +97,7 @@ class Carrier:
         self._info = info
         self._slice_end = self.counted_until = self.now = now
         self.slice_seconds = SLICE_SECONDS  # for which each flow keeps one pace
-        self.flows: list[Running] = []
+        self.flows: list[RunningFlow] = []
         self.total = WireCounts()
         self.truth: dict[Owner, WireCounts] = defaultdict(WireCounts)
         self.lanes: dict[int, WireCounts] = defaultdict(WireCounts)
@@ -117,15 +128,16 @@ class Carrier:
         sent = received = 0.0
         for running in self.flows:
             flow = running.flow
-            running.rate = on_the_wire(flow, self._info) if flow.sends or flow.receives else STILL
+            running.rate = on_the_wire(flow, self._info) if flow.sends or flow.receives else NO_TRAFFIC
             running.effort = running.pace.at(self.now, flow) if any(running.rate.packets) else 0
             sent += running.effort * running.rate.bytes[TX]
             received += running.effort * running.rate.bytes[RX]
         wanted = max(sent, received)
-        for running in self.flows if wanted > capacity else ():
-            running.effort *= capacity / wanted
+        if wanted > capacity:
+            for running in self.flows:
+                running.effort *= capacity / wanted
 
-    def _move(self, running: Running, effort: float) -> None:
+    def _move(self, running: RunningFlow, effort: float) -> None:
         flow, rate = running.flow, running.rate
         own = self.ipoib if flow.kind is FlowKind.IPOIB else self.truth[flow.owner]
         for d in (TX, RX):
@@ -133,9 +145,10 @@ class Carrier:
             for moved in (self.total, own, self.lanes[flow.lane]):
                 moved.bytes[d] += rate.bytes[d] * effort
                 moved.packets[d] += rate.packets[d] * effort
-        for moved in (self.total, own, self.lanes[flow.lane]) if flow.held_up else ():
-            moved.waits += flow.held_up * rate.bytes[TX] * effort / TICK_BYTES
-            moved.paused += flow.held_up * effort
+        if flow.held_up:
+            for moved in (self.total, own, self.lanes[flow.lane]):
+                moved.waits += flow.held_up * rate.bytes[TX] * effort / TICK_BYTES
+                moved.paused += flow.held_up * effort
         self.retries += rate.retries * effort
 
 
@@ -154,7 +167,7 @@ class SimulatedAdapter:
     _next_pair: int = 100
 
     def start(self, flow: Flow, pid: int, chance: random.Random) -> None:
-        self.carrier.flows.append(Running(flow, pid, self._next_pair, Pace(chance)))
+        self.carrier.flows.append(RunningFlow(flow, pid, self._next_pair, Pace(chance)))
         self._next_pair += flow.pairs
 
     def stop(self, is_over: Callable[[Flow], bool]) -> None:
@@ -180,6 +193,7 @@ class SimulatedAdapter:
         for lane in range(self.lanes):
             moved = self.carrier.lanes[lane]
             if self.info.is_infiniband:
+                # InfiniBand counts data in words of four bytes.
                 counts = (*(amount / 4 for amount in moved.bytes), *moved.packets, moved.waits)
                 values |= {
                     mad.COUNTERS[f"{name}{lane}"]: n for name, n in zip(VL_COUNTERS, counts, strict=True)
@@ -219,8 +233,8 @@ class SimulatedAdapter:
     def queue_pairs(self) -> list[QueuePair]:
         found = []
         for running in self.carrier.flows:
-            for at in range(0, len(running.numbers), LISTING_CHUNK):
-                found += self._query(running, running.numbers[at : at + LISTING_CHUNK])
+            for at in range(0, len(running.numbers), PAIRS_PER_BATCH):
+                found += self._query(running, running.numbers[at : at + PAIRS_PER_BATCH])
         return found
 
     def queue_pair(self, port: int, number: int) -> QueuePair:
@@ -229,7 +243,7 @@ class SimulatedAdapter:
                 return self._query(running, [number])[0]
         raise FileNotFoundError
 
-    def _query(self, running: Running, numbers: Sequence[int]) -> list[QueuePair]:
+    def _query(self, running: RunningFlow, numbers: Sequence[int]) -> list[QueuePair]:
         """Traffic goes on while the firmware answers."""
         self.queries += len(numbers)
         carrier = self.carrier

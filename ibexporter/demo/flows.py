@@ -10,8 +10,13 @@ from ibexporter.model.hardware import PortInfo
 from ibexporter.model.records import RX, TX
 from ibexporter.model.usage import Owner
 
+# A flow keeps one pace for this long, so that its rate varies within the second between two samples.
 SLICE_SECONDS = 0.25
+# This stands for a short control message, such as MPI's request to send.
 HANDSHAKE_BYTES = 64
+# An acknowledgement carries the AETH header, and a READ request the RETH header.
+ACK_BYTES = 4
+READ_REQUEST_BYTES = 16
 
 
 class FlowKind(Enum):
@@ -54,7 +59,7 @@ class Wire(NamedTuple):
 
 
 def on_the_wire(flow: Flow, port: PortInfo) -> Wire:
-    """In one second at full pace."""
+    """Returns what the flow adds to the counters in one second at full pace."""
     amounts, packets, queues = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]
     retries = 0.0
 
@@ -71,11 +76,12 @@ def on_the_wire(flow: Flow, port: PortInfo) -> Wire:
         queues[direction] += data * (1 - read)
         queues[1 - direction] += data * read
         if flow.kind in (FlowKind.CONNECTED, FlowKind.HIDDEN):
-            carry(1 - direction, messages, messages * (4 + 12 * read))
-        for way in (TX, RX) if flow.handshakes else ():
-            carry(way, messages, messages * HANDSHAKE_BYTES)
-            carry(1 - way, messages, messages * 4)
-            queues[way] += messages
+            carry(1 - direction, messages, messages * (ACK_BYTES + (READ_REQUEST_BYTES - ACK_BYTES) * read))
+        if flow.handshakes:
+            for way in (TX, RX):
+                carry(way, messages, messages * HANDSHAKE_BYTES)
+                carry(1 - way, messages, messages * ACK_BYTES)
+                queues[way] += messages
     received = 0 if flow.kind is FlowKind.DATAGRAM else queues[RX]
     return Wire((amounts[TX], amounts[RX]), (packets[TX], packets[RX]), (queues[TX], received), retries)
 
@@ -91,5 +97,7 @@ class Pace:
     def at(self, now: float, flow: Flow) -> float:
         if flow.phases and now >= self._until:
             self._is_computing = not self._is_computing
-            self._until = now + flow.phases[self._is_computing] * self._chance.uniform(0.5, 1.5)
+            traffic_seconds, computing_seconds = flow.phases
+            mean_seconds = computing_seconds if self._is_computing else traffic_seconds
+            self._until = now + mean_seconds * self._chance.uniform(0.5, 1.5)
         return 0 if flow.phases and self._is_computing else 1 - flow.jitter * self._chance.random()

@@ -7,12 +7,16 @@ from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import ACTIVE, Device, Gid, GpuDirect, Link, Pcie, PortInfo, Tables
 from ibexporter.model.records import TX
 
-SICK_RAIL, STORAGE_RAIL = 7, 8
+# On one node, this rail has errors and half its width.
+SICK_RAIL = 7
+STORAGE_RAIL = 8
 # The ranks at the far end of this rail are slow to post their buffers.
 NOT_READY_RAIL = 3
-LANES, STORAGE_PRIORITY = 4, 3
-RATE = 50_000_000_000
-TABLES = Tables((0xFFFF, 0x8002), tuple(level % LANES for level in range(16)), 4096, 4, RATE)
+LANES = 4
+STORAGE_PRIORITY = 3
+# This is NDR's 400 Gb/s.
+LINK_BYTES_PER_SECOND = 50_000_000_000
+TABLES = Tables((0xFFFF, 0x8002), tuple(level % LANES for level in range(16)), 4096, 4, LINK_BYTES_PER_SECOND)
 MLX5 = drivers.identify("mlx5_core", (), "")
 PACKET_COUNTERS = [Counter(quantity, quantity.metric) for quantity in counters.PACKETS]
 HARDWARE = {name: MLX5.hardware_counter(name) for name in counters.HARDWARE} | {RETRIES.name: RETRIES}
@@ -20,7 +24,7 @@ ETHERNET = {
     quantity: Counter(quantity, quantity.metric)
     for quantity in (counters.CRC_ERRORS, counters.SYMBOL_ERRORS, counters.LINK_DROPS, *counters.DISCARDS)
 }
-NARROW = [counter for counter in counters.STANDARD.values() if counter is not counters.TRANSMIT_WAIT]
+NARROW_COUNTERS = [counter for counter in counters.STANDARD.values() if counter is not counters.TRANSMIT_WAIT]
 
 
 def describe(node: int, rail: int, is_sick: bool) -> tuple[Device, PortInfo, Link]:
@@ -43,15 +47,25 @@ def describe(node: int, rail: int, is_sick: bool) -> tuple[Device, PortInfo, Lin
     if rail == STORAGE_RAIL:
         gids = (Gid(0, False, False, False), Gid(3, True, True, True))
         info = PortInfo("Ethernet", netdevs=("bond0",), has_ip_gid=True, gids=gids)
-        return device, info, Link(ACTIVE, 5, RATE // 2, members=2)
+        return device, info, Link(ACTIVE, 5, LINK_BYTES_PER_SECOND // 2, members=2)
     info = PortInfo("InfiniBand", lid=10 * (node + 1) + rail, manager_lid=1, netdevs=(f"ib{rail}",))
-    return device, info, Link(ACTIVE, 5, RATE // 2 if is_sick else RATE, 2 if is_sick else 4, "NDR")
+    return (
+        device,
+        info,
+        Link(
+            ACTIVE,
+            5,
+            LINK_BYTES_PER_SECOND // 2 if is_sick else LINK_BYTES_PER_SECOND,
+            2 if is_sick else 4,
+            "NDR",
+        ),
+    )
 
 
 def slow_counters(adapter: SimulatedAdapter, is_sick: bool, seconds: int) -> dict[Counter, int]:
-    """After the node has been up for `seconds`."""
+    """Returns the error, packet and lane counters after the node has been up for `seconds`."""
     total = adapter.carrier.total
-    values = dict.fromkeys((*NARROW, *HARDWARE.values()), 0) | adapter.lane_counters()
+    values = dict.fromkeys((*NARROW_COUNTERS, *HARDWARE.values()), 0) | adapter.lane_counters()
     values |= zip(PACKET_COUNTERS, map(int, total.packets), strict=True)
     if not adapter.info.is_infiniband:
         notifications = {HARDWARE["np_cnp_sent"]: 40 * seconds, HARDWARE["rp_cnp_handled"]: 25 * seconds}

@@ -22,7 +22,7 @@ def make(path: Path) -> None:
 
 
 def sockets() -> list[str]:
-    """Of the caller's own demo, one for each node."""
+    """Returns the Unix sockets of the caller's own demo, one for each node."""
     return sorted(map(str, usual().glob("*.sock"))) if _is_own(usual()) else []
 
 

@@ -18,6 +18,7 @@ from ibexporter.metrics import rows
 from ibexporter.metrics.families import Family
 from ibexporter.model.snapshot import Snapshot
 
+# This header says deflate, with no file name, time or operating system (RFC 1952).
 GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 
 
@@ -38,6 +39,8 @@ def choose_format(accept: str) -> Format:
 
 @dataclass
 class _OneFamily:
+    """Stands in for a registry, which is what prometheus-client's writers take."""
+
     metric: Metric
 
     def collect(self) -> Iterable[Metric]:
@@ -45,6 +48,8 @@ class _OneFamily:
 
 
 class _FamilyText:
+    """One family's text, and the template that it is filled in from while its labels stay the same."""
+
     def __init__(self, family: Family, form: Format) -> None:
         self._family = family
         self._form = form
@@ -53,13 +58,13 @@ class _FamilyText:
         self._template = ""
         self.columns: rows.Columns | None = None
         self.text = b""
-        self.has_moved = False
+        self.has_changed = False
 
     def render(self, columns: rows.Columns) -> None:
         if columns != self.columns:
             if columns.labels != self._labels:
                 self._make_template(columns.labels)
-            self.has_moved = self.columns is not None
+            self.has_changed = self.columns is not None
             self.text = (self._template % columns.values).encode()
         self.columns = columns
 
@@ -80,6 +85,8 @@ class _FamilyText:
 
 
 class _Chunk:
+    """A piece of the scrape, which is compressed again only when its text has changed."""
+
     def __init__(self) -> None:
         self.text = b""
         self._deflated: bytes | None = None
@@ -105,33 +112,37 @@ class _Section:
         self._form = form
         self._parts: object = None
         self._families: dict[Family, _FamilyText] = {}
-        # The families that have never changed, and those that have.
+        # The families that have never changed are kept apart, so that they are compressed only once.
         self.chunks = (_Chunk(), _Chunk())
 
     def update(self, snapshot: Snapshot) -> None:
         parts = self._parts_of(snapshot)
         if parts != self._parts:
             earlier, self._families = self._families, {}
-            texts: tuple[list[bytes], ...] = ([], [])
+            constant: list[bytes] = []
+            changing: list[bytes] = []
             for family, columns in self._view(*parts).items():
                 known = self._families[family] = earlier.get(family) or _FamilyText(family, self._form)
                 if columns is not known.columns:
                     known.render(columns)
-                texts[known.has_moved].append(known.text)
-            for chunk, pieces in zip(self.chunks, texts, strict=True):
+                if known.has_changed:
+                    changing.append(known.text)
+                else:
+                    constant.append(known.text)
+            for chunk, pieces in zip(self.chunks, (constant, changing), strict=True):
                 chunk.set(b"".join(pieces))
         self._parts = parts
 
 
 def _deflate(data: bytes, flush: int) -> bytes:
-    """Raw deflate blocks. Flushed to a byte boundary, they can follow one another in one gzip stream."""
+    """Returns raw deflate blocks. Flushed to a byte boundary, they can follow one another in one gzip stream."""
     # Series repeat their neighbours, so a small window does as well, and is much quicker to set up.
-    compressor = zlib.compressobj(1, zlib.DEFLATED, -12, 5)
+    compressor = zlib.compressobj(level=1, wbits=-12, memLevel=5)
     return compressor.compress(data) + compressor.flush(flush)
 
 
 class Encoder:
-    """For one format."""
+    """Turns one snapshot after another into the body of a scrape, in one format."""
 
     def __init__(self, form: Format, job_labels: Collection[str]) -> None:
         self._ending = form.ending

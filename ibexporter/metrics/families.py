@@ -18,7 +18,7 @@ class Family:
         return self.name.endswith("_total")
 
 
-# A family's series: their label values, in the family's order, and their values.
+# Each row is one series: its label values, in the family's order, and its value.
 Rows = Sequence[tuple[tuple[str, ...], float]]
 
 ALL: list[Family] = []
@@ -30,6 +30,7 @@ def _family(name: str, labels: str, help_text: str) -> Family:
 
 
 def _pair(name: str, labels: str, help_text: str) -> tuple[Family, Family]:
+    """Makes a family for each direction, whose word takes the place of `{}`."""
     sent, received = (_family(name.format(word), labels, help_text.format(word)) for word in DIRECTIONS)
     return sent, received
 

@@ -9,12 +9,15 @@ from typing import NamedTuple
 from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder, Format
 from ibexporter.model.snapshot import Snapshot
 
+# A node has a few scrapers at most. The limit keeps other clients from growing the table.
 MOST_SCRAPERS = 16
-# A snapshot is wanted this long before a scraper is expected, and is served as it is up to this age.
-LEAD_SECONDS, FRESH_SECONDS = 0.3, 1.3
-# A scraper that is this much overdue is no longer expected.
+# A sample starts this long before a scraper is expected, so that it is encoded when the scraper comes.
+LEAD_SECONDS = 0.3
+# A snapshot is served as it is up to this age, which is a second between samples plus the lead.
+FRESH_SECONDS = 1.3
+# A scraper that is this much overdue is no longer expected, so one that has gone causes no samples.
 OVERDUE_SECONDS = 1
-# After a request from a person's page or command, snapshots are wanted as often as possible for this long.
+# The page and `top` ask each second. After a request, samples are taken at full pace for this long.
 VIEWER_SECONDS = 3
 
 
@@ -29,6 +32,7 @@ class _Scraper:
     interval: float = math.inf
 
     def next_after(self, time: float, now: float) -> float:
+        """Returns when the first scrape from `time` on is expected, or infinity if none is."""
         expected = self.last + self.interval
         if expected < now - OVERDUE_SECONDS:
             return math.inf
@@ -42,7 +46,7 @@ class _Served:
 
 
 class Store:
-    """Written by the sampler's thread and read by the event loop."""
+    """The sampler's thread publishes to it, and the event loop reads it."""
 
     def __init__(self, job_labels: tuple[str, ...]) -> None:
         self.show_labels(job_labels)
@@ -61,7 +65,7 @@ class Store:
 
     @property
     def age(self) -> float:
-        """Of the snapshot, in seconds."""
+        """The snapshot's age in seconds."""
         return time.monotonic() - self._published_at
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -72,7 +76,7 @@ class Store:
         self._served, self._published_at = served, now
 
     def needed_at(self) -> float:
-        """When the next snapshot should be taken."""
+        """Returns when the next snapshot should be taken."""
         now, stale_at = time.monotonic(), self._published_at + FRESH_SECONDS
         if now - self._viewed_at < VIEWER_SECONDS:
             return now
@@ -95,7 +99,7 @@ class Store:
         return self._served.bodies.get(variant)
 
     def body(self, variant: Variant) -> bytes:
-        """Encodes it if need be, which on a very large node takes too long for the event loop."""
+        """Encodes the snapshot if need be, which on a very large node takes too long for the event loop."""
         return self._encode(self._served, variant)
 
     def _encode(self, served: _Served, variant: Variant) -> bytes:

@@ -1,4 +1,4 @@
-"""`/metrics`, the node's page and the health endpoints."""
+"""Answers HTTP from the latest snapshot: `/metrics`, the node's page and the health endpoints."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,16 @@ from ibexporter.serve.security import Security
 from ibexporter.views.node import overview
 from ibexporter.views.node.recent_rates import RecentRates
 
+# A node has a few real clients. A higher limit would let a flood take more memory and descriptors.
 MOST_CONNECTIONS = 256
-# Longer than the slowest usual scrape interval, so that Prometheus keeps its connection.
+# This is longer than the slowest usual scrape interval, so that Prometheus keeps its connection.
 IDLE_SECONDS = 130
+# A TLS handshake gets as long as Prometheus gives a whole scrape by default.
 HANDSHAKE_SECONDS = 10
+# An older snapshot fails the health check. A lower limit would have a busy node's daemon restarted.
 UNHEALTHY_SECONDS = 30
+# From this many ports and jobs on, encoding would hold up the event loop, so it is worth a thread.
+THREADED_PORTS_AND_JOBS = 32
 # A client that is refused waits this long, so that its retries cost next to nothing.
 REFUSAL_SECONDS = 0.5
 
@@ -44,15 +49,19 @@ PAGE_HEADERS = {
 }
 
 # aiohttp logs a traceback for each malformed request, which any client could fill the journal with.
-_quiet = logging.getLogger("ibexporter.malformed-requests")
-_quiet.addFilter(lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__)
+_request_log = logging.getLogger("ibexporter.malformed-requests")
+_request_log.addFilter(
+    lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__
+)
 
 
 @lru_cache(maxsize=32)
 def _negotiate(accept: str, accept_encoding: str) -> tuple[Variant, dict[str, str]]:
     variant = Variant(choose_format(accept), gzip_accepted(accept_encoding))
     headers = {"Content-Type": variant.form.content_type}
-    return variant, headers | {"Content-Encoding": "gzip"} if variant.compressed else headers
+    if variant.compressed:
+        headers["Content-Encoding"] = "gzip"
+    return variant, headers
 
 
 class HttpServer:
@@ -60,25 +69,26 @@ class HttpServer:
         self,
         store: Store,
         freshen: Callable[[], Awaitable[None]],
-        trace: RecentRates,
+        recent_rates: RecentRates,
         security: Security | None,
     ) -> None:
         self._store = store
         self._freshen = freshen
-        self._trace = trace
+        self._recent_rates = recent_rates
         self._security = security
         self._server = web.Server(
             self._handle_securely if security else self._handle,
             access_log=None,
-            logger=_quiet,
+            logger=_request_log,
             keepalive_timeout=IDLE_SECONDS,
             lingering_time=0,
         )
         self._accepting: list[asyncio.Task[None]] = []
-        # Each connection's socket, with the one that has gone longest without a request first.
+        # The connection that has gone longest without a request comes first.
         self._connections: dict[web.RequestHandler, socket.socket] = {}
         self._setups: set[asyncio.Task[None]] = set()
-        self._failed_handshakes: set[str] = set()  # by address, a moment ago
+        # These addresses failed a handshake within the last REFUSAL_SECONDS.
+        self._failed_handshakes: set[str] = set()
 
     def start(self, listeners: Sequence[socket.socket]) -> None:
         self._accepting = [asyncio.create_task(self._accept(listener)) for listener in listeners]
@@ -95,20 +105,20 @@ class HttpServer:
         while True:
             try:
                 connection, (address, *_) = await loop.sock_accept(listener)
-            except OSError:  # out of descriptors
-                self._make_room(len(self._connections) // 2)
+            except OSError:  # The process is out of descriptors.
+                self._drop_idlest(len(self._connections) // 2)
                 await asyncio.sleep(0.1)
                 continue
-            self._make_room(MOST_CONNECTIONS - 1)
+            self._drop_idlest(MOST_CONNECTIONS - 1)
             handler = self._server()
             self._connections[handler] = connection
             setup = asyncio.create_task(self._set_up(handler, connection, address))
             self._setups.add(setup)
             setup.add_done_callback(self._setups.discard)
-            await asyncio.sleep(0)  # a flood of connections must not keep the loop from serving
+            await asyncio.sleep(0)  # A flood of connections must not keep the loop from serving.
 
-    def _make_room(self, most: int) -> None:
-        """Drops the idlest connections, so that slow and half-open clients cannot lock a scraper out."""
+    def _drop_idlest(self, most: int) -> None:
+        """Keeps at most `most` connections, so that slow and half-open clients cannot lock a scraper out."""
         self._connections = {handler: s for handler, s in self._connections.items() if s.fileno() >= 0}
         while len(self._connections) > most:
             handler = next(iter(self._connections))
@@ -116,7 +126,7 @@ class HttpServer:
             if handler.transport:
                 handler.transport.abort()
             else:
-                _hang_up(connection)
+                _abort_handshake(connection)
 
     async def _set_up(self, handler: web.RequestHandler, connection: socket.socket, address: str) -> None:
         if address in self._failed_handshakes:
@@ -139,7 +149,7 @@ class HttpServer:
                 )
 
     def drop_connections(self) -> None:
-        """Makes every client prove itself again."""
+        """Makes every client connect again, and so meet the current TLS settings."""
         self._server.pre_shutdown()
 
     async def _handle_securely(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -164,7 +174,7 @@ class HttpServer:
             await self._freshen()
             body = store.ready_body(variant)
             if not body:
-                is_small = len(store.snapshot.ports) + len(store.snapshot.jobs) < 32
+                is_small = len(store.snapshot.ports) + len(store.snapshot.jobs) < THREADED_PORTS_AND_JOBS
                 body = store.body(variant) if is_small else await asyncio.to_thread(store.body, variant)
             return web.Response(body=body, headers=headers)
         if path in ("/-/healthy", "/-/ready"):
@@ -177,7 +187,7 @@ class HttpServer:
             return _json(overview.summarise(store.snapshot, store.job_labels, store.age))
         if path == "/plots.json":
             after = request.query.get("after", "")
-            return _json(self._trace.after(int(after) if after.isdecimal() and len(after) < 19 else 0))
+            return _json(self._recent_rates.after(int(after) if after.isdecimal() and len(after) < 19 else 0))
         if (name := path[1:] or "index.html") in PAGE_FILES:
             page = (resources.files("ibexporter.serve") / "page" / name).read_bytes()
             content_type = CONTENT_TYPES[name.rpartition(".")[2]]
@@ -204,7 +214,7 @@ def _json(value: object) -> web.Response:
     )
 
 
-def _hang_up(connection: socket.socket) -> None:
-    """For a connection that is still in its handshake, which then fails and closes it."""
+def _abort_handshake(connection: socket.socket) -> None:
+    """The handshake then fails, and `_set_up` closes the socket."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

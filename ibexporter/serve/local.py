@@ -1,4 +1,4 @@
-"""Answers the command line on a Unix socket. The kernel says who is asking."""
+"""Answers the commands on a Unix socket, with one line of JSON each way. The kernel says who is asking."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,14 @@ import msgspec
 from ibexporter.metrics.store import Store
 from ibexporter.views.node.answers import Answer, Question, answer
 
-LARGEST_QUESTION = 4096
-PATIENCE_SECONDS = 5
-# For each user, so that one user's flood leaves the others their answers.
-MOST_CONNECTIONS = 32
+# A question holds little more than a job's ID.
+LARGEST_QUESTION_BYTES = 4096
+# A client that neither asks nor reads loses its connection after this long.
+TIMEOUT_SECONDS = 5
+# The limit is for each user, so that one user's flood leaves the others their answers.
+MOST_CONNECTIONS_PER_USER = 32
 
+# This is `struct ucred`: a process ID, a user ID and a group ID.
 _CREDENTIALS = struct.Struct("=iII")
 
 
@@ -29,7 +32,7 @@ class LocalServer:
 
     async def start(self, listener: socket.socket) -> asyncio.Server:
         return await asyncio.start_unix_server(
-            self._serve, sock=listener, limit=LARGEST_QUESTION, backlog=256
+            self._serve, sock=listener, limit=LARGEST_QUESTION_BYTES, backlog=256
         )
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -39,8 +42,8 @@ class LocalServer:
         _, uid, _ = _CREDENTIALS.unpack(credentials)
         self._connections[uid] += 1
         try:
-            with contextlib.suppress(OSError, asyncio.CancelledError):  # timeouts and shutdown too
-                async with asyncio.timeout(PATIENCE_SECONDS):
+            with contextlib.suppress(OSError, asyncio.CancelledError):  # A timeout is an OSError.
+                async with asyncio.timeout(TIMEOUT_SECONDS):
                     writer.write(msgspec.json.encode(await self._answer(reader, uid)) + b"\n")
                     writer.close()
                     await writer.wait_closed()
@@ -49,7 +52,7 @@ class LocalServer:
             writer.transport.abort()
 
     async def _answer(self, reader: asyncio.StreamReader, uid: int) -> Answer:
-        if self._connections[uid] > MOST_CONNECTIONS:
+        if self._connections[uid] > MOST_CONNECTIONS_PER_USER:
             return Answer(refusal="you have too many requests open; try again")
         try:
             question = msgspec.json.decode(await reader.readline(), type=Question)

@@ -1,4 +1,7 @@
-"""Checks passwords. bcrypt is slow on purpose, so a client that keeps failing must not keep it busy."""
+"""Checks a request's `Authorization` header against the users' password hashes.
+
+bcrypt is slow on purpose, so results are cached, and an address that keeps failing is rate-limited.
+"""
 
 import asyncio
 import base64
@@ -8,9 +11,12 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-MOST_REMEMBERED = 1024
+# This bounds the memory that clients can take, in cached results and in limited addresses.
+MOST_CACHE_ENTRIES = 1024
 # One address's failures may take this share of a core, once it has had its free tries.
-FAILURES_SHARE, FREE_TRIES = 0.002, 10
+FAILURES_CPU_SHARE = 0.002
+# A person who mistypes a password a few times is not made to wait.
+FREE_TRIES = 10
 
 
 class Login(Enum):
@@ -19,49 +25,54 @@ class Login(Enum):
     TOO_MANY = "too many"
 
 
-class _Debt(NamedTuple):
-    paid_at: float = 0
-    next_try: float = 0
+class _RateLimit(NamedTuple):
+    """One address's leaky bucket. Each failure moves `empty_at` further into the future."""
+
+    empty_at: float = 0
+    next_try_at: float = 0
 
 
 class Logins:
-    """For one list of users."""
+    """The cache holds for one list of users, so a changed list needs a new instance."""
 
     def __init__(self, users: Mapping[str, str]) -> None:
         self._users = users
         self._right: set[bytes] = set()
         self._wrong: set[bytes] = set()
-        self._debts: dict[object, _Debt] = {}
+        self._limits: dict[object, _RateLimit] = {}
         self._checking = asyncio.Lock()
 
     async def check(self, authorization: str, address: object) -> Login:
         digest = hashlib.sha256(authorization.encode(errors="replace")).digest()
-        if known := self._known(digest, address):
+        if known := self._without_bcrypt(digest, address):
             return known
         async with self._checking:
-            if known := self._known(digest, address):  # by a check that went before
+            # A check that held the lock meanwhile may have settled this one.
+            if known := self._without_bcrypt(digest, address):
                 return known
-            is_right, cost = await asyncio.to_thread(self._timed_check, authorization)
+            is_right, cpu_seconds = await asyncio.to_thread(self._timed_check, authorization)
         digests = self._right if is_right else self._wrong
-        if len(digests) >= MOST_REMEMBERED:
+        if len(digests) >= MOST_CACHE_ENTRIES:
             digests.clear()
         digests.add(digest)
         if not is_right:
-            self._charge(address, cost / FAILURES_SHARE)
+            self._note_failure(address, cpu_seconds / FAILURES_CPU_SHARE)
         return Login.RIGHT if is_right else Login.WRONG
 
-    def _known(self, digest: bytes, address: object) -> Login | None:
+    def _without_bcrypt(self, digest: bytes, address: object) -> Login | None:
         if not self._users or digest in self._right:
             return Login.RIGHT
         if digest in self._wrong:
             return Login.WRONG
-        return Login.TOO_MANY if time.monotonic() < self._debts.get(address, _Debt()).next_try else None
+        return (
+            Login.TOO_MANY if time.monotonic() < self._limits.get(address, _RateLimit()).next_try_at else None
+        )
 
-    def _charge(self, address: object, seconds: float) -> None:
-        paid_at = max(self._debts.pop(address, _Debt()).paid_at, time.monotonic()) + seconds
-        self._debts[address] = _Debt(paid_at, paid_at - (FREE_TRIES - 1) * seconds)
-        if len(self._debts) > MOST_REMEMBERED:
-            del self._debts[next(iter(self._debts))]
+    def _note_failure(self, address: object, seconds: float) -> None:
+        empty_at = max(self._limits.pop(address, _RateLimit()).empty_at, time.monotonic()) + seconds
+        self._limits[address] = _RateLimit(empty_at, empty_at - (FREE_TRIES - 1) * seconds)
+        if len(self._limits) > MOST_CACHE_ENTRIES:
+            del self._limits[next(iter(self._limits))]
 
     def _timed_check(self, authorization: str) -> tuple[bool, float]:
         began = time.thread_time()

@@ -1,4 +1,4 @@
-"""TLS and basic authentication, from a file in exporter-toolkit's format."""
+"""Turns a file in exporter-toolkit's format into a TLS context, a list of users and response headers."""
 
 import contextlib
 import logging
@@ -14,13 +14,13 @@ from ibexporter.serve.logins import Logins
 
 log = logging.getLogger(__name__)
 
-VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
+TLS_VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
 CLIENT_AUTH = {
     "NoClientCert": ssl.CERT_NONE,
     "VerifyClientCertIfGiven": ssl.CERT_OPTIONAL,
     "RequireAndVerifyClientCert": ssl.CERT_REQUIRED,
 }
-HEADERS = (
+SETTABLE_HEADERS = (
     "Content-Security-Policy",
     "Strict-Transport-Security",
     "X-Content-Type-Options",
@@ -48,7 +48,7 @@ class Tls(Section, frozen=True):
     client_allowed_sans: tuple[str, ...] = ()
     min_version: Literal["TLS12", "TLS13"] = "TLS12"
     max_version: Literal["TLS12", "TLS13"] = "TLS13"
-    prefer_server_cipher_suites: bool = True  # Go ignores it too
+    prefer_server_cipher_suites: bool = True  # Go ignores this key too.
     cipher_suites: Any = None
     curve_preferences: Any = None
 
@@ -71,14 +71,14 @@ class Tls(Section, frozen=True):
 
 
 class Http(Section, frozen=True):
-    http2: bool = False  # only HTTP/1.1 is spoken, which every client falls back to
+    http2: bool = False  # The server has only HTTP/1.1, which every client falls back to.
     headers: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         for name, value in self.headers.items():
-            if name not in HEADERS or not value.isprintable():
+            if name not in SETTABLE_HEADERS or not value.isprintable():
                 raise ValueError(
-                    f"headers: {name!r} cannot be set; these can, each on one line: {', '.join(HEADERS)}"
+                    f"headers: {name!r} cannot be set; these can, each on one line: {', '.join(SETTABLE_HEADERS)}"
                 )
 
 
@@ -90,6 +90,7 @@ class WebConfig(Section, frozen=True):
 
     @property
     def protections(self) -> tuple[object, ...]:
+        """Says which kinds of protection are on, apart from their keys and passwords."""
         tls = self.tls_server_config
         return (
             tls and tls.client_auth_type,
@@ -106,14 +107,17 @@ class WebConfig(Section, frozen=True):
 
 def _make_context(tls: Tls, directory: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version, context.maximum_version = VERSIONS[tls.min_version], VERSIONS[tls.max_version]
+    context.minimum_version, context.maximum_version = (
+        TLS_VERSIONS[tls.min_version],
+        TLS_VERSIONS[tls.max_version],
+    )
     context.verify_mode = CLIENT_AUTH[tls.client_auth_type]
 
     def pem(inline: str, path: str) -> bytes:
         if not path:
             return inline.encode() + b"\n"
         with open(os.path.join(directory, path), "rb") as file:
-            return file.read(yaml_file.LARGEST_FILE) + b"\n"
+            return file.read(yaml_file.LARGEST_FILE_BYTES) + b"\n"
 
     # OpenSSL takes a key only from a file. This one exists in memory alone.
     with open(os.memfd_create("certificate"), "wb", buffering=0) as chain:
@@ -133,14 +137,14 @@ class Security:
         self.logins = Logins({})
         self.config = WebConfig()
         self.context: ssl.SSLContext | None = None
-        self._load(may_switch=True)
+        self._load(is_first_load=True)
 
     def refresh(self) -> bool:
         """Returns whether anything changed. A broken file leaves the last good settings in force."""
         if self._file_stamps() == self._stamp:
             return False
         try:
-            self._load(may_switch=False)
+            self._load(is_first_load=False)
         except UsageError as error:
             log.error("keeping the earlier web configuration: %s", error)
             return False
@@ -155,12 +159,12 @@ class Security:
             name in tls.client_allowed_sans for _, name in (certificate or {}).get("subjectAltName", ())
         )
 
-    def _load(self, may_switch: bool) -> None:
+    def _load(self, is_first_load: bool) -> None:
         self._stamp = self._file_stamps()
         config = yaml_file.load(self._path, WebConfig)
         tls = config.tls_server_config
-        # A file that is half written must not open the door.
-        if not may_switch and config.protections != self.config.protections:
+        # A file that is half written must not turn a protection off.
+        if not is_first_load and config.protections != self.config.protections:
             raise UsageError(
                 f"{self._path}: turning TLS, client certificates or passwords on or off takes a restart"
             )

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from ibexporter.printable import printable
 
-WIDEST = 100
+# Longer lines of prose are hard to read, however wide the terminal is.
+MOST_COLUMNS = 100
 VERDICT_STYLES = {
     "rdma": "bold green",
     "tcp_fallback": "bold red",
@@ -24,7 +25,7 @@ VERDICT_STYLES = {
 class Terminal:
     def __init__(self, file: IO[str]) -> None:
         self.console = Console(file=file, markup=False, emoji=False, highlight=False)
-        self.console.width = min(self.console.width, WIDEST) if self.console.is_terminal else 80
+        self.console.width = min(self.console.width, MOST_COLUMNS) if self.console.is_terminal else 80
         self._file = file
 
     def show(self, *parts: Text | Table | Padding | str) -> None:
@@ -34,14 +35,14 @@ class Terminal:
         self._write("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
 
     def show_commands(self, commands: Iterable[str], indent: int) -> None:
-        """Never wrapped, so that they can be pasted."""
+        """Commands are never wrapped, so that they can be pasted."""
         self._write("".join(f"{' ' * indent}{printable(command)}\n" for command in commands))
 
     def show_json(self, value: object) -> None:
         self._write(json.dumps(msgspec.to_builtins(value)) + "\n")
 
     def _write(self, output: str) -> None:
-        # In one piece: under srun, several nodes write at once.
+        # The output is one write, because under srun several nodes write at once.
         encoding = self.console.encoding
         self._file.write(output.encode(encoding, "backslashreplace").decode(encoding))
         self._file.flush()
@@ -62,7 +63,7 @@ def table(*headers: str) -> Table:
 
 
 def labelled(width: int, *rows: tuple[Text | str, Text]) -> Table:
-    """Text that wraps beside its label."""
+    """Returns rows of text, each of which wraps beside its label."""
     grid = Table.grid()
     grid.add_column(width=width, style="bold")
     grid.add_column(overflow="fold")
@@ -76,7 +77,8 @@ def size(amount: float) -> str:
         if amount < 999.5 or unit == "PB":
             break
         amount /= 1000
-    return f"{amount:.{1 if amount < 99.95 and unit != 'B' else 0}f} {unit}"
+    decimals = 1 if amount < 99.95 and unit != "B" else 0
+    return f"{amount:.{decimals}f} {unit}"
 
 
 def rate(amount: float) -> str:
@@ -85,6 +87,6 @@ def rate(amount: float) -> str:
 
 def duration(seconds: float) -> str:
     minutes, hours = int(seconds // 60), int(seconds // 3600)
-    return (
-        f"{hours} h {minutes % 60} min" if hours else f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"
-    )
+    if hours:
+        return f"{hours} h {minutes % 60} min"
+    return f"{minutes} min" if minutes > 1 else f"{seconds:.0f} s"

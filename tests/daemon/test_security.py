@@ -197,7 +197,7 @@ def test_wrong_passwords_are_hashed_seldom_and_lock_no_other_client_out(monkeypa
         assert await answers("stale", *["right"] * 500) == {Login.RIGHT: 500}
         assert await answers("guesser", "right") == {Login.RIGHT: 1}
         assert len(checks) == 12
-        clocks.monotonic = lambda: 1000 + 1 / logins.FAILURES_SHARE
+        clocks.monotonic = lambda: 1000 + 1 / logins.FAILURES_CPU_SHARE
         assert await answers("guesser", "a", "b") == {Login.WRONG: 1, Login.TOO_MANY: 1}
 
     users = logins.Logins({"p": HASH})

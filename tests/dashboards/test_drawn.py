@@ -10,8 +10,8 @@ import pytest
 from pytest import approx
 
 from ibexporter.analysis.link.health import PROBLEMS
-from ibexporter.demo.gpu_node import RATE
-from ibexporter.demo.templates import ODD_NODES_PART, TEMPLATES
+from ibexporter.demo.gpu_node import LINK_BYTES_PER_SECOND
+from ibexporter.demo.templates import ODD_NODE_SHARE, TEMPLATES
 from ibexporter.diagnoses.causes import BY_CODE
 from ibexporter.diagnoses.findings.kinds import KINDS
 from ibexporter.diagnoses.requests import FAULTS
@@ -142,11 +142,11 @@ def test_the_list_has_every_job_running_or_ended(show):
     }
     assert {name: rows[name]["Verdict"] for name in verdicts} == verdicts
     assert amount(rows["sweep"]["RDMA sent"]) == near(true_rate("sweep") * JOBS["sweep"].seconds, 0.1)
-    assert amount(rows["train-llm"]["Mean use"]) == near(0.8 * (NODES - 1 + ODD_NODES_PART) / NODES)
+    assert amount(rows["train-llm"]["Mean use"]) == near(0.8 * (NODES - 1 + ODD_NODE_SHARE) / NODES)
     assert amount(rows["train-llm"]["Peak use"]) == near(0.8)
     # Unknown is not zero.
     assert (rows["airflow"]["RDMA sent"], rows["airflow"]["Mean use"]) == ("-", "-")
-    assert amount(rows["airflow"]["At most"]) > 0.7 * JOBS["airflow"].rdma_rate / RATE
+    assert amount(rows["airflow"]["At most"]) > 0.7 * JOBS["airflow"].rdma_rate / LINK_BYTES_PER_SECOND
 
 
 def test_a_row_opens_its_job_on_the_job_s_own_period(show, visit):
@@ -172,16 +172,18 @@ def test_a_healthy_job_and_its_odd_node(show):
         assert view.level("Mean packet size", word) == near(4096, 0.3)
     assert {line[:4] for line in view.lines["Lanes"]} == {"VL 1"}
     assert view.level("Utilisation by node", "median") == near(0.8)
-    assert view.level("Utilisation by node", "quietest") == near(0.8 * ODD_NODES_PART, 0.1)
+    assert view.level("Utilisation by node", "quietest") == near(0.8 * ODD_NODE_SHARE, 0.1)
     assert view.level("Nodes by verdict", "On RDMA") == NODES
     odd = view["Nodes, the odd one first"]["rows"][0]
-    assert (odd["Node"], amount(odd["Of median"])) == ("gpu04", near(ODD_NODES_PART, 0.1))
+    assert (odd["Node"], amount(odd["Of median"])) == ("gpu04", near(ODD_NODE_SHARE, 0.1))
 
 
 @pytest.mark.parametrize(("job", "rail"), [("train-llm", "mlx5_1/1"), ("weather", "mlx5_2/1")])
 def test_a_rail_shows_its_true_use_on_the_chosen_nodes(show, job, rail):
     view = show("job", job=job, nodes="gpu02")
-    assert view.level("Utilisation by rail", rail) == near(JOBS[job].rdma_rate * HEADERS / RATE)
+    assert view.level("Utilisation by rail", rail) == near(
+        JOBS[job].rdma_rate * HEADERS / LINK_BYTES_PER_SECOND
+    )
     assert list(by("Node", view["Nodes, the odd one first"])) == ["gpu02"]
 
 
@@ -265,7 +267,7 @@ def test_a_node_s_ports_and_lanes(show):
     assert {row["State"] for row in ports.values()} == {"Active"}
     assert (ports["mlx5_1"]["Rate"], ports["mlx5_7"]["Rate"]) == ("400 Gb/s", "200 Gb/s")
     assert amount(ports["mlx5_1"]["Sent"]) == near(0.8)
-    assert view.level("Traffic", "mlx5_1/1 received") == near(0.8 * RATE)
+    assert view.level("Traffic", "mlx5_1/1 received") == near(0.8 * LINK_BYTES_PER_SECOND)
     assert view.level("InfiniBand lanes", "VL 2 sent") == near(JOBS["weather"].rdma_rate, 0.15)
     assert set(view.lines["RoCE priorities"]) == {"priority 3 sent", "priority 3 received"}
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -43,6 +44,15 @@ def test_pip(tree, tmp_path, processes, wheel, venv, source):
     processes.callback(output, *pip, "uninstall", "--yes", "ibexporter")
     output(*pip, "install", "--no-compile", wheel if source == "wheel" else f"git+{PROJECT.as_uri()}")
     assert serves(processes, tree, [venv / "bin/ibexporter"], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["alerts.yml", "recording.yml"])
+def test_a_rule_file_is_kept_once_and_the_wheel_carries_it_for_the_demo(wheel, name):
+    original = PROJECT / "deploy/prometheus" / name
+    for directory in ("ibexporter/demo", "deploy/helm/files"):
+        assert (PROJECT / directory / name).samefile(original)
+    with zipfile.ZipFile(wheel) as archive:
+        assert archive.read(f"ibexporter/demo/{name}") == original.read_bytes()
 
 
 @pytest.mark.needs("promtool", "amtool")

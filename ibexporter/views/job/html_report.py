@@ -1,4 +1,4 @@
-"""A job's story as one page that needs nothing else, and runs no script."""
+"""Draws a whole job as one HTML page that needs no other file, and runs no script."""
 
 import math
 import time
@@ -8,14 +8,19 @@ from importlib import resources
 
 from ibexporter.cluster.archive import when
 from ibexporter.cluster.job_history import Moment, WholeJob
-from ibexporter.cluster.whole_job import SHORTEST_MOMENT
+from ibexporter.cluster.whole_job import SHORTEST_MOMENT_SECONDS
 from ibexporter.model.verdicts import GRAVITY
 from ibexporter.printable import printable
 from ibexporter.views.job import wording
 from ibexporter.views.terminal import rate
 
+# A table may list every node of a large job. The limit only keeps the page small enough to open.
 MOST_ROWS = 20_000
-WIDTH, LEFT, TOP, HEIGHT = 900, 80, 40, 180
+# The plot leaves room on its left for the rates' labels, and above it for the strip of verdicts.
+WIDTH_PIXELS = 900
+HEIGHT_PIXELS = 180
+LEFT_PIXELS = 80
+TOP_PIXELS = 40
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -54,23 +59,23 @@ def _facts(facts: Iterable[tuple[str, str]]) -> str:
 
 def _table(listing: wording.Listing) -> str:
     def row(tag: str, cells: Iterable[str]) -> str:
-        classes = (
-            "number" if h.startswith(">") else cell if cell in GRAVITY else ""
-            for h, cell in zip(listing.headers, cells, strict=True)
+        drawn = (
+            f'<{tag} class="{_cell_class(header, cell)}">{_safe(cell)}</{tag}>'
+            for header, cell in zip(listing.headers, cells, strict=True)
         )
-        return (
-            "<tr>"
-            + "".join(
-                f'<{tag} class="{c}">{_safe(cell)}</{tag}>' for c, cell in zip(classes, cells, strict=True)
-            )
-            + "</tr>\n"
-        )
+        return f"<tr>{''.join(drawn)}</tr>\n"
 
-    rows = row("th", [header.lstrip(">") for header in listing.headers]) + "".join(
-        row("td", cells) for cells in listing.rows
-    )
+    rows = row("th", [header.lstrip(">") for header in listing.headers])
+    rows += "".join(row("td", cells) for cells in listing.rows)
     more = f"<p>And {listing.left_out:,} more.</p>" if listing.left_out else ""
     return f'<h2>{_safe(listing.title)}</h2><div class="scroll"><table>{rows}</table></div>{more}'
+
+
+def _cell_class(header: str, cell: str) -> str:
+    """The style sheet aligns numbers to the right, and colours a verdict by its name."""
+    if header.startswith(">"):
+        return "number"
+    return cell if cell in GRAVITY else ""
 
 
 def _plot(timeline: Sequence[Moment]) -> str:
@@ -83,32 +88,36 @@ def _plot(timeline: Sequence[Moment]) -> str:
     }
     if not any(moment.possible_rate > moment.rdma_rate / 100 for moment in timeline):
         del lines["possible", "RDMA at most, on shared ports"]
-    top, width = _round_up(max(map(max, lines.values()))), (WIDTH - LEFT) / len(timeline)
-    shapes = [f'<text x="{LEFT - 8}" y="17" text-anchor="end">Verdict</text>']
+    plot_width, bottom = WIDTH_PIXELS - LEFT_PIXELS, TOP_PIXELS + HEIGHT_PIXELS
+    top, width = _round_up(max(map(max, lines.values()))), plot_width / len(timeline)
+    shapes = [f'<text x="{LEFT_PIXELS - 8}" y="17" text-anchor="end">Verdict</text>']
     for index, moment in enumerate(timeline):
-        box = f'x="{LEFT + index * width:.1f}" y="4" width="{width + 0.3:.1f}" height="18"'
+        box = f'x="{LEFT_PIXELS + index * width:.1f}" y="4" width="{width + 0.3:.1f}" height="18"'
         shapes.append(
             f'<rect class="{moment.verdict}" {box}><title>{when(moment.time)}: {moment.verdict}</title></rect>'
         )
     for part in (0, 0.5, 1):
-        y = TOP + HEIGHT * (1 - part)
-        shapes.append(f'<line x1="{LEFT}" x2="{WIDTH}" y1="{y}" y2="{y}"/>')
-        shapes.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{rate(top * part)}</text>')
-    step = timeline[1].time - timeline[0].time if len(timeline) > 1 else SHORTEST_MOMENT
+        y = TOP_PIXELS + HEIGHT_PIXELS * (1 - part)
+        shapes.append(f'<line x1="{LEFT_PIXELS}" x2="{WIDTH_PIXELS}" y1="{y}" y2="{y}"/>')
+        shapes.append(f'<text x="{LEFT_PIXELS - 8}" y="{y + 4}" text-anchor="end">{rate(top * part)}</text>')
+    step = timeline[1].time - timeline[0].time if len(timeline) > 1 else SHORTEST_MOMENT_SECONDS
     for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
         at = timeline[-1].time - (1 - part) * step * len(timeline)
-        place = f'x="{LEFT + part * (WIDTH - LEFT)}" y="{TOP + HEIGHT + 20}" text-anchor="{anchor}"'
+        place = f'x="{LEFT_PIXELS + part * plot_width}" y="{bottom + 20}" text-anchor="{anchor}"'
         shapes.append(f"<text {place}>{time.strftime('%b %d %H:%M:%S', time.localtime(at))}</text>")
     for (style, _), values in lines.items():
         corners = ((index + side, value) for index, value in enumerate(values) for side in (0, 1))
-        points = " ".join(f"{LEFT + x * width:.1f},{TOP + HEIGHT * (1 - y / top):.1f}" for x, y in corners)
+        points = " ".join(
+            f"{LEFT_PIXELS + x * width:.1f},{TOP_PIXELS + HEIGHT_PIXELS * (1 - y / top):.1f}"
+            for x, y in corners
+        )
         shapes.append(f'<polyline class="{style}" points="{points}"/>')
     shown = {moment.verdict for moment in timeline}
     key = [f'<span class="{verdict}">■ {verdict}</span>' for verdict in GRAVITY if verdict in shown]
     key += [
         f'<span class="{style}">{"┄" if style == "possible" else "━"} {name}</span>' for style, name in lines
     ]
-    frame = f'role="img" aria-label="Verdict and rates over time" viewBox="0 0 {WIDTH} {TOP + HEIGHT + 28}"'
+    frame = f'role="img" aria-label="Verdict and rates over time" viewBox="0 0 {WIDTH_PIXELS} {bottom + 28}"'
     svg = f"<svg {frame}>{''.join(shapes)}</svg>"
     return f'<div class="scroll">{svg}</div><p class="key">{" ".join(key)}</p>'
 

@@ -1,4 +1,4 @@
-"""A job's story, in the terminal or as JSON."""
+"""Prints a whole job in the terminal, or as JSON."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,14 @@ from ibexporter.model.verdicts import GRAVITY
 from ibexporter.views.job import wording
 from ibexporter.views.terminal import VERDICT_STYLES, Terminal, labelled, rate, table, text
 
-LABEL_WIDTH = 10
+# The longest label, "Over time", fits with a space after it.
+LABEL_COLUMNS = 10
+# A chart of this width fits a terminal of 80 columns beside its label.
+CHART_COLUMNS = 60
+# Longer tables would push the verdict off the screen. --json and --html have the rest.
 MOST_ROWS = 10
-BARS, PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+BARS = " ▁▂▃▄▅▆▇█"
+ASCII_BARS = " .:-=+*#@"
 LETTERS = dict(zip(GRAVITY, "TMRt?L.", strict=True))
 
 
@@ -25,33 +30,34 @@ def show_whole_job(whole_job: WholeJob, file: IO[str], as_json: bool = False) ->
         terminal.show_json(_flat(whole_job))
         return
     terminal.show(text(wording.headline(whole_job), VERDICT_STYLES.get(whole_job.verdict, "bold")), "")
-    terminal.show(labelled(LABEL_WIDTH, *((label, text(fact)) for label, fact in wording.about(whole_job))))
+    terminal.show(labelled(LABEL_COLUMNS, *((label, text(fact)) for label, fact in wording.about(whole_job))))
     for (label, title), *rows in wording.explanations(whole_job):
         terminal.show(
             "",
-            labelled(LABEL_WIDTH, (label, text(title, "bold")), *((name, text(fact)) for name, fact in rows)),
+            labelled(
+                LABEL_COLUMNS, (label, text(title, "bold")), *((name, text(fact)) for name, fact in rows)
+            ),
         )
     terminal.show(
         "",
         labelled(
-            LABEL_WIDTH,
-            *_charts(whole_job.timeline, PLAIN_BARS if terminal.console.options.ascii_only else BARS),
+            LABEL_COLUMNS,
+            *_charts(whole_job.timeline, ASCII_BARS if terminal.console.options.ascii_only else BARS),
         ),
     )
     for listing in wording.listings(whole_job, MOST_ROWS):
         cells = table(*listing.headers)
         for row in listing.rows:
             cells.add_row(*(text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
-        more = [text(f"and {listing.left_out:,} more, which --json and --html have", "dim")] * bool(
-            listing.left_out
-        )
-        terminal.show("", text(listing.title, "bold underline"), cells, *more)
+        terminal.show("", text(listing.title, "bold underline"), cells)
+        if listing.left_out:
+            terminal.show(text(f"and {listing.left_out:,} more, which --json and --html have", "dim"))
     if clear := wording.all_clear(whole_job):
         terminal.show("", clear)
 
 
 def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]:
-    width = max(1, min(4, 60 // len(timeline)))
+    width = max(1, min(4, CHART_COLUMNS // len(timeline)))
     strip = Text()
     for moment in timeline:
         strip.append(LETTERS[moment.verdict] * width, VERDICT_STYLES.get(moment.verdict, "dim"))
@@ -69,14 +75,9 @@ def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]
     highest = max(map(max, rates.values()))
     for label, values in rates.items():
         if (top := max(values)) > highest / 100:
-            yield (
-                label,
-                text(
-                    "".join(
-                        bars[math.ceil((value / top - 0.005) * (len(bars) - 1))] * width for value in values
-                    )
-                ),
-            )
+            # A value below half a percent of the top is drawn as a blank.
+            heights = [math.ceil((value / top - 0.005) * (len(bars) - 1)) for value in values]
+            yield label, text("".join(bars[height] * width for height in heights))
             yield "", text(f"up to {rate(top)} sent by all nodes", "dim")
 
 

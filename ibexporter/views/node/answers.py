@@ -1,4 +1,4 @@
-"""What the command line can ask of a snapshot, and who may see what. One line of JSON each way."""
+"""Answers a command's question from a snapshot, with only what the caller may see."""
 
 import socket
 from typing import Literal
@@ -39,18 +39,22 @@ class Answer(Record, frozen=True, omit_defaults=True):
 
 
 def answer(
-    question: Question, snapshot: Snapshot, caller: int, shown_labels: tuple[str, ...] = (), age: float = 0
+    question: Question,
+    snapshot: Snapshot,
+    caller_uid: int,
+    shown_labels: tuple[str, ...] = (),
+    age: float = 0,
 ) -> Answer:
     if question.about == "overview":
         return Answer(
-            overview=overview.summarise(snapshot, ("user", "name") if caller == 0 else shown_labels, age)
+            overview=overview.summarise(snapshot, ("user", "name") if caller_uid == 0 else shown_labels, age)
         )
     if question.about == "node":
         reasons = tuple(
             sorted({job.state.unknown_reason for job in snapshot.jobs if not job.state.ended} - {""})
         )
         return Answer(node=NodeReport(snapshot.ports, snapshot.sources, dict(snapshot.unrecognised), reasons))
-    return _about_job(question.job_id, snapshot, caller)
+    return _about_job(question.job_id, snapshot, caller_uid)
 
 
 def report_on(job: JobView, snapshot: Snapshot) -> JobReport:
@@ -59,15 +63,15 @@ def report_on(job: JobView, snapshot: Snapshot) -> JobReport:
     return JobReport(snapshot.node or socket.gethostname(), snapshot.simulated, job, ports)
 
 
-def _about_job(job_id: str, snapshot: Snapshot, caller: int) -> Answer:
-    visible = [job for job in snapshot.jobs if caller in (0, job.state.uid) or snapshot.simulated]
+def _about_job(job_id: str, snapshot: Snapshot, caller_uid: int) -> Answer:
+    visible = [job for job in snapshot.jobs if caller_uid in (0, job.state.uid) or snapshot.simulated]
     if not job_id:
         # Ended jobs come last, the latest at the end.
         matches = [job for job in visible if not job.state.ended] or visible[-1:]
     else:
         matches = [job for job in snapshot.jobs if job.state.id == job_id]
-        if matches and matches[0].state.uid is None and caller:
-            # Nothing of its user's has been read, so nobody knows whose it is, and there is nothing to keep private.
+        if matches and matches[0].state.uid is None and caller_uid != 0:
+            # None of the job's processes has been read, so its user is unknown and it holds nothing private.
             return Answer(job=report_on(replace(matches[0], peers=()), snapshot))
         # A job can claim any array ID, so that counts only among the caller's own.
         matches = matches or [

@@ -1,4 +1,4 @@
-"""The node at a glance, for its page and for `top`. It holds nothing that the metrics do not."""
+"""Turns a snapshot into the rows that the node's page and `top` show. They hold nothing that the metrics do not."""
 
 import socket
 from collections import defaultdict
@@ -12,6 +12,7 @@ from ibexporter.model.usage import Outsider
 from ibexporter.views.node import notices
 from ibexporter.views.node.notices import Notice
 
+# These are the kernel's port states. The last, "active defer", is shown as active.
 STATES = {0: "nop", 1: "down", 2: "init", 3: "armed", 4: "active", 5: "active"}
 
 
@@ -19,11 +20,11 @@ class PortRow(Record, frozen=True):
     name: str
     link_layer: str
     state: str
-    link_rate: float | None
+    link_rate: float | None  # as the kernel states it
     rates: Rates | None
     problems: tuple[str, ...]
     jobs: tuple[str, ...]  # that hold it, or use its IP interface
-    capacity: float | None
+    capacity: float | None  # the data rate, which its use is a share of
     is_sick: bool
     users: tuple[str, ...]  # whoever has moved bytes on it, in words
     lanes: tuple[tuple[str, float], ...]  # each with its share of the bytes
@@ -75,7 +76,7 @@ def _total(rates: Iterable[Rates]) -> Rates:
 
 
 def job_rates(job: JobView) -> tuple[Rates, Rates]:
-    """Over RDMA, and over TCP to its other nodes."""
+    """Returns the job's rates over RDMA, and over TCP to its other nodes."""
     return _total(row.rates for row in job.rdma), _total(row.rates for row in job.tcp if row.peer == "job")
 
 
@@ -85,42 +86,44 @@ def _job_row(
     state = job.state
     private = state.private_labels(shown_labels)
     uses = [
-        max(_total(row.rates for row in job.rdma if row.port == port)) / room
+        max(_total(row.rates for row in job.rdma if row.port == port)) / capacity
         for port in {r.port for r in job.rdma}
-        if (room := capacities.get(port))
+        if (capacity := capacities.get(port))
     ]
+    rdma_rates, tcp_rates = job_rates(job)
     return JobRow(
-        state.id,
-        private.get("user", ""),
-        private.get("name", ""),
-        state.verdict.value,
-        state.causes[0].code if state.causes else state.unknown_reason,
-        *job_rates(job),
-        any(row.attribution == "estimated" and any(row.rates) for row in job.rdma),
-        _total(row.rates for row in job.possible),
-        max(uses, default=None),
-        state.findings,
-        job.quiet_seconds,
+        id=state.id,
+        user=private.get("user", ""),
+        name=private.get("name", ""),
+        verdict=state.verdict.value,
+        detail=state.causes[0].code if state.causes else state.unknown_reason,
+        rdma_rates=rdma_rates,
+        tcp_rates=tcp_rates,
+        is_estimated=any(row.attribution == "estimated" and any(row.rates) for row in job.rdma),
+        possible_rates=_total(row.rates for row in job.possible),
+        use=max(uses, default=None),
+        findings=state.findings,
+        quiet_seconds=job.quiet_seconds,
     )
 
 
 def _ended_row(job: JobView, shown_labels: Collection[str]) -> EndedRow:
     private = job.state.private_labels(shown_labels)
     return EndedRow(
-        job.state.id,
-        private.get("user", ""),
-        private.get("name", ""),
-        job.life.verdict.value,
-        "".join(cause.code for cause in job.life.causes[:1]),
-        tuple(finding.code for finding, _ in job.past_findings),
-        job.seconds,
-        job.state.first_seen + job.seconds,
-        sum(row.bytes[TX] for row in job.rdma),
-        sum(row.bytes[TX] for row in job.tcp if row.peer == "job"),
+        id=job.state.id,
+        user=private.get("user", ""),
+        name=private.get("name", ""),
+        verdict=job.life.verdict.value,
+        detail=job.life.causes[0].code if job.life.causes else "",
+        findings=tuple(finding.code for finding, _ in job.past_findings),
+        seconds=job.seconds,
+        ended_at=job.state.first_seen + job.seconds,
+        rdma_bytes=sum(row.bytes[TX] for row in job.rdma),
+        tcp_bytes=sum(row.bytes[TX] for row in job.tcp if row.peer == "job"),
     )
 
 
-class _Users:
+class _JobsByPort:
     """The IDs of the jobs on each port and interface."""
 
     def __init__(self, jobs: Sequence[JobView]) -> None:
@@ -136,40 +139,41 @@ class _Users:
                 self.over_ip[row.interface].append(job.state.id)
 
 
-def _port_row(port: PortState, traffic: PortTraffic, users: _Users) -> PortRow:
-    holders, over_rdma = users.holding[port.id], users.over_rdma[port.id]
-    over_ip = dict.fromkeys(job for netdev in port.info.netdevs for job in users.over_ip[netdev])
-    way = "IPoIB" if port.info.is_infiniband else "TCP"
-    has_storage = Outsider.KERNEL.value in traffic.unattributed
-    total = sum(sum(row.bytes) for row in traffic.lanes) if any(traffic.rates or ()) else 0
+def _port_row(port: PortState, traffic: PortTraffic, jobs: _JobsByPort) -> PortRow:
+    over_ip = dict.fromkeys(job for netdev in port.info.netdevs for job in jobs.over_ip[netdev])
+    protocol = "IPoIB" if port.info.is_infiniband else "TCP"
+    users = [f"job {job}" for job in jobs.over_rdma[port.id]]
+    users += [f"job {job} over {protocol}" for job in over_ip]
+    if Outsider.KERNEL.value in traffic.unattributed:
+        users.append("storage")
     return PortRow(
-        str(port.id),
-        port.info.link_layer,
-        STATES.get(-1 if port.link.state is None else port.link.state, "unknown"),
-        port.link.rate,
-        traffic.rates,
-        port.problems + (("saturated",) if port.bytes_status == "saturated" else ()),
-        tuple(dict.fromkeys((*holders, *over_ip))),
-        health.capacity(port.link, port.info),
-        not set(port.problems).issubset(health.NOTICES),
-        (
-            *(f"job {job}" for job in over_rdma),
-            *(f"job {job} over {way}" for job in over_ip),
-            *["storage"] * has_storage,
-        ),
-        tuple(
-            (f"{lane_use.NAMES[row.kind]} {row.lane}", sum(row.bytes) / total)
-            for row in traffic.lanes
-            if total
-        ),
+        name=str(port.id),
+        link_layer=port.info.link_layer,
+        state="unknown" if port.link.state is None else STATES.get(port.link.state, "unknown"),
+        link_rate=port.link.rate,
+        rates=traffic.rates,
+        problems=(*port.problems, "saturated") if port.bytes_status == "saturated" else port.problems,
+        jobs=tuple(dict.fromkeys((*jobs.holding[port.id], *over_ip))),
+        capacity=health.capacity(port.link, port.info),
+        is_sick=not set(port.problems).issubset(health.NOTICES),
+        users=tuple(users),
+        lanes=_lane_shares(traffic),
     )
+
+
+def _lane_shares(traffic: PortTraffic) -> tuple[tuple[str, float], ...]:
+    """An idle port shows no lanes, because its shares would be those of traffic that is over."""
+    total = sum(sum(row.bytes) for row in traffic.lanes)
+    if not total or not any(traffic.rates or ()):
+        return ()
+    return tuple((f"{lane_use.NAMES[row.kind]} {row.lane}", sum(row.bytes) / total) for row in traffic.lanes)
 
 
 def summarise(snapshot: Snapshot, shown_labels: Collection[str], age: float = 0) -> Overview:
     running = [job for job in snapshot.jobs if not job.state.ended]
-    traffic, users = {port.id: port for port in snapshot.traffic}, _Users(running)
+    traffic, jobs = {port.id: port for port in snapshot.traffic}, _JobsByPort(running)
     ports = tuple(
-        _port_row(port, traffic.get(port.id) or PortTraffic(port.id), users) for port in snapshot.ports
+        _port_row(port, traffic.get(port.id) or PortTraffic(port.id), jobs) for port in snapshot.ports
     )
     warnings = (
         *(f"{name} has gone." for name in snapshot.lost_devices),
@@ -182,13 +186,13 @@ def summarise(snapshot: Snapshot, shown_labels: Collection[str], age: float = 0)
     )
     capacities = {port.id: row.capacity for port, row in zip(snapshot.ports, ports, strict=True)}
     return Overview(
-        snapshot.node or socket.gethostname(),
-        snapshot.wall_time,
-        snapshot.simulated,
-        ports,
-        tuple(_job_row(job, shown_labels, capacities) for job in running),
-        warnings,
-        notices.gather(snapshot),
-        tuple(_ended_row(job, shown_labels) for job in reversed(snapshot.jobs) if job.state.ended),
-        round(age, 1),
+        node=snapshot.node or socket.gethostname(),
+        time=snapshot.wall_time,
+        simulated=snapshot.simulated,
+        ports=ports,
+        jobs=tuple(_job_row(job, shown_labels, capacities) for job in running),
+        warnings=warnings,
+        notices=notices.gather(snapshot),
+        ended=tuple(_ended_row(job, shown_labels) for job in reversed(snapshot.jobs) if job.state.ended),
+        age=round(age, 1),
     )

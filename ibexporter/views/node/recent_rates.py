@@ -1,4 +1,4 @@
-"""The last few minutes of rates, so that the node's page has plots as soon as it opens."""
+"""Keeps the ports' and jobs' rates from recent snapshots, so that the node's page has plots as soon as it opens."""
 
 from array import array
 from collections import deque
@@ -8,6 +8,7 @@ from ibexporter.model.records import Record
 from ibexporter.model.snapshot import Rates, Snapshot
 from ibexporter.views.node.overview import job_rates
 
+# This is five minutes while someone watches. More would cost memory on every node.
 KEPT_SAMPLES = 300
 
 
@@ -29,14 +30,14 @@ class Plots(Record, frozen=True):
 
 
 class RecentRates:
-    """Written by the sampler's thread and read by the event loop."""
+    """The sampler's thread adds to it, and the event loop reads it."""
 
     def __init__(self) -> None:
         self._samples: deque[_Sample] = deque([_Sample(0, 0, 0, (), array("f"))], maxlen=KEPT_SAMPLES)
         self._pause = 0.0
 
     def add(self, snapshot: Snapshot, pause: float) -> None:
-        """The next is due within `pause` seconds."""
+        """The next snapshot is due within `pause` seconds."""
         rates: dict[tuple[str, object], Rates] = {
             ("port", port.id): port.rates for port in snapshot.traffic if port.rates
         }
@@ -46,7 +47,7 @@ class RecentRates:
                 rates["job", job.state.id] = max(rdma), max(tcp)
         names, last = tuple(rates), self._samples[-1]
         values = array("f", [rate for pair in rates.values() for rate in pair])
-        names = last.names if names == last.names else names  # one copy for all
+        names = last.names if names == last.names else names  # Samples share one tuple, to save memory.
         self._samples.append(_Sample(last.number + 1, snapshot.wall_time, self._pause, names, values))
         self._pause = pause
 
