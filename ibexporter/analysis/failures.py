@@ -1,4 +1,4 @@
-"""Keeps an exception in one job's analysis from reaching the other jobs and the ports."""
+"""Catches an exception in one job's analysis, and gives the failing jobs and the analysis's status as a source."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ FAILURE_SECONDS = 15
 
 class JobFailures:
     def __init__(self) -> None:
-        self.new: dict[str, Exception] = {}  # of the jobs that failed in this sample for the first time
+        self.new: dict[str, Exception] = {}  # These jobs failed for the first time in this sample.
         self._failed_at: dict[str, float] = {}
         self._now = 0.0
         self._count = 0

@@ -1,4 +1,4 @@
-"""Keeps a job's time under each verdict and cause, step by step."""
+"""Takes a job's verdict at each sample, and gives its time under each verdict and cause, and its list of steps."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,8 @@ from ibexporter.model.snapshot import Finding, JobLife, JobState, JobStep
 from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
 
 # Time spent reaching a verdict belongs to that verdict, unless it takes longer than this.
-LONGEST_DECISION = 60
+LONGEST_DECISION_SECONDS = 60
+# This bounds the memory and the report of a job that runs thousands of steps.
 MOST_STEPS = 100
 
 
@@ -20,30 +21,38 @@ class _Step:
 
     def summary(self, rdma: int, tcp: int) -> JobStep:
         verdict = overall(self.seconds)
-        amounts = rdma - self.rdma_before, tcp - self.tcp_before
-        return JobStep(self.name, verdict, sum(self.seconds.values()), *amounts, self.causes.get(verdict, ()))
+        return JobStep(
+            name=self.name,
+            verdict=verdict,
+            seconds=sum(self.seconds.values()),
+            rdma_bytes=rdma - self.rdma_before,
+            tcp_bytes=tcp - self.tcp_before,
+            causes=self.causes.get(verdict, ()),
+        )
 
 
 class Lifetime:
     def __init__(self) -> None:
         self._seconds: dict[Verdict, float] = {}
-        # For each verdict and main cause: its time, and the causes as they last stood.
+        # For each verdict and main cause, this holds its seconds and the causes as they last stood.
         self._by_cause: dict[tuple[Verdict, str], tuple[float, tuple[Finding, ...]]] = {}
-        self._undecided = 0.0
+        self._undecided_seconds = 0.0
         self._step: _Step | None = None
         self._steps: tuple[JobStep, ...] = ()
-        self._left_out = 0
+        self._steps_left_out = 0
 
     def count(self, seconds: float, verdict: Verdict, causes: tuple[Finding, ...], is_deciding: bool) -> None:
-        self._undecided += seconds
-        if is_deciding and self._undecided < LONGEST_DECISION:
+        self._undecided_seconds += seconds
+        if is_deciding and self._undecided_seconds < LONGEST_DECISION_SECONDS:
             return
-        seconds, self._undecided = self._undecided, 0
-        for totals in (self._seconds, *([self._step.seconds] if self._step else [])):
-            totals[verdict] = totals.get(verdict, 0) + seconds
+        seconds, self._undecided_seconds = self._undecided_seconds, 0
+        self._seconds[verdict] = self._seconds.get(verdict, 0) + seconds
+        if self._step:
+            self._step.seconds[verdict] = self._step.seconds.get(verdict, 0) + seconds
         if causes:
             key = verdict, causes[0].code
-            self._by_cause[key] = self._by_cause.get(key, (0, ()))[0] + seconds, causes
+            earlier_seconds, _ = self._by_cause.get(key, (0, ()))
+            self._by_cause[key] = earlier_seconds + seconds, causes
             if self._step:
                 self._step.causes[verdict] = causes
 
@@ -52,32 +61,34 @@ class Lifetime:
         if self._step:
             steps = [*self._steps, self._step.summary(rdma, tcp)]
             if len(steps) > MOST_STEPS:
-                # The one that says least goes.
+                # The step with the mildest verdict goes, so that a fallback stays in the list.
                 steps.remove(max(steps[:-1], key=lambda step: GRAVITY.index(step.verdict)))
-                self._left_out += 1
+                self._steps_left_out += 1
             self._steps = tuple(steps)
         self._step = None if name is None else _Step(name, rdma, tcp)
 
     def life(self, state: JobState, rdma: int, tcp: int) -> JobLife:
-        """What holds now counts however short it has been."""
-        verdict = gravest(
-            [overall(self._seconds), *([] if state.ended and self._seconds else [state.verdict])]
-        )
-        times = [entry for (of, _), entry in self._by_cause.items() if of is verdict]
-        fallback = (
+        verdict = overall(self._seconds)
+        if not (state.ended and self._seconds):
+            # The verdict that holds now counts, however short it has been.
+            verdict = gravest([verdict, state.verdict])
+        fallback_seconds = tuple(
             (code, causes[0].actor, seconds)
-            for (of, code), (seconds, causes) in self._by_cause.items()
-            if of is Verdict.TCP_FALLBACK
+            for (its_verdict, code), (seconds, causes) in self._by_cause.items()
+            if its_verdict is Verdict.TCP_FALLBACK
         )
         return JobLife(
-            verdict,
-            max(
-                times,
-                key=lambda entry: entry[0],
-                default=(0, state.causes if state.verdict is verdict else ()),
-            )[1],
-            dict(self._seconds),
-            tuple(fallback),
-            (*self._steps, self._step.summary(rdma, tcp)) if self._step else self._steps,
-            self._left_out,
+            verdict=verdict,
+            causes=self._longest_causes(verdict, state),
+            seconds=dict(self._seconds),
+            fallback_seconds=fallback_seconds,
+            steps=(*self._steps, self._step.summary(rdma, tcp)) if self._step else self._steps,
+            steps_left_out=self._steps_left_out,
         )
+
+    def _longest_causes(self, verdict: Verdict, state: JobState) -> tuple[Finding, ...]:
+        entries = [entry for (its_verdict, _), entry in self._by_cause.items() if its_verdict is verdict]
+        if not entries:
+            return state.causes if state.verdict is verdict else ()
+        _, causes = max(entries, key=lambda entry: entry[0])
+        return causes

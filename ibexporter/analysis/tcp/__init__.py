@@ -1,1 +1,1 @@
-"""Whose bytes each socket carried, and to whom."""
+"""These modules find whose bytes each socket carried, and to whom."""

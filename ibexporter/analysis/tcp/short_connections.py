@@ -1,4 +1,4 @@
-"""Finds the job of connections that close before their owner can be read.
+"""Takes the connections that closed before their owner could be read, and adds their bytes to the likely job.
 
 The kernel's close event has a socket's addresses, ports and final counts, but no user, inode or cgroup.
 Such bytes go to a job's totals and never to its verdict, because their owner is inferred.
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ibexporter.analysis.tcp.connections import Connection, Lookup, TcpAccount
-from ibexporter.analysis.tcp.peers import NAME_PATIENCE, PeerContext
+from ibexporter.analysis.tcp.peers import NAME_WAIT_SECONDS, PeerContext
 from ibexporter.model.networking import NetworkReading, Socket
 from ibexporter.model.records import RX, TX
 
@@ -23,12 +23,12 @@ MEMORY_SECONDS = 120
 # This bounds the memory that a server with many clients can take.
 MOST_FLOWS = 4096
 
-# The local and remote address, the listening end's port, and whether that end is local.
+# A flow's ends are the local and remote address, the listening end's port, and whether that end is local.
 _Ends = tuple[bytes, bytes, int, bool]
 
 
-def _ends(socket: Socket, around: PeerContext) -> _Ends:
-    return socket.local, socket.remote, around.listening_port(socket), around.accepted(socket)
+def _ends(socket: Socket, context: PeerContext) -> _Ends:
+    return socket.local, socket.remote, context.listening_port(socket), context.accepted(socket)
 
 
 @dataclass(slots=True)
@@ -38,16 +38,18 @@ class _Flow:
     socket: Socket
     closed_at: float
     waiting: list[Connection] = field(default_factory=list)
-    user: TcpAccount | None = None  # The first job that was seen to use it.
+    user: TcpAccount | None = None  # This is the first job that was seen to use the flow.
     is_shared: bool = False
-    sightings: dict[int, float] = field(default_factory=dict)  # The user's short connections, by cookie.
+    sightings: dict[int, float] = field(
+        default_factory=dict
+    )  # Each short one's cookie gives when it was seen.
 
 
 class ShortConnections:
-    """For one network namespace."""
+    """Each network namespace has one of these."""
 
-    def __init__(self, is_hosts: bool) -> None:
-        self._is_hosts = is_hosts
+    def __init__(self, is_host_namespace: bool) -> None:
+        self._is_host_namespace = is_host_namespace
         self._flows: dict[_Ends, _Flow] = {}
         self._jobs: Collection[TcpAccount] = ()
         self._listeners: list[Socket] = []
@@ -59,22 +61,24 @@ class ShortConnections:
         connections: Collection[Connection],
         jobs: Collection[TcpAccount],
         lookup: Lookup,
-        around: PeerContext,
+        context: PeerContext,
     ) -> None:
         """`unowned` have just closed, `connections` were lately seen open, and `jobs` use this namespace."""
         now = reading.time
         have_jobs_changed, self._jobs = jobs != self._jobs, jobs
         # A port can pass from one job to another between two readings.
         listeners, self._listeners = self._listeners + reading.listeners, reading.listeners
-        self._collect(unowned, around)
+        self._collect(unowned, context)
         if not self._flows:
             return
-        self._observe(connections, around)
+        self._note_users(connections, context)
         owners: dict[int, set[TcpAccount | None]] = {}
         for listener in listeners:
             owners.setdefault(listener.local_port, set()).add(lookup(listener)[0])
         # A pod's namespace is its own. One where something else listens is not.
-        is_private = not self._is_hosts and len(jobs) == 1 and all(None not in o for o in owners.values())
+        is_private = (
+            not self._is_host_namespace and len(jobs) == 1 and all(None not in o for o in owners.values())
+        )
         for (_, _, port, is_accepted), flow in self._flows.items():
             flow.waiting = [c for c in flow.waiting if not c.account and now - c.last_seen < MEMORY_SECONDS]
             if not flow.waiting:
@@ -84,20 +88,20 @@ class ShortConnections:
             elif have_jobs_changed or flow.is_shared:  # The bytes may be those of a job that has gone.
                 owner, flow.waiting = None, []
             else:
-                owner = _only(jobs) if is_private else _usual_user(flow, jobs, around)
+                owner = _only(jobs) if is_private else _usual_user(flow, jobs, context)
             if owner:
-                _pay(flow, owner, around)
+                _add_to_account(flow, owner, context)
         self._flows = {ends: f for ends, f in self._flows.items() if now - f.closed_at < MEMORY_SECONDS}
 
-    def _collect(self, unowned: Iterable[Connection], around: PeerContext) -> None:
+    def _collect(self, unowned: Iterable[Connection], context: PeerContext) -> None:
         unseen: dict[_Ends, Connection] = {}
         for connection in unowned:
             socket = connection.socket
-            ends = _ends(socket, around)
+            ends = _ends(socket, context)
             if ends not in self._flows and len(self._flows) >= MOST_FLOWS:
                 continue
-            flow = self._flows.setdefault(ends, _Flow(socket, around.time))
-            flow.closed_at = around.time
+            flow = self._flows.setdefault(ends, _Flow(socket, context.time))
+            flow.closed_at = context.time
             # The ledger may yet find the owner of one that a dump has seen. The rest are kept as one sum.
             total = connection if socket.inode or socket.cgroup else unseen.setdefault(ends, connection)
             if total is connection:
@@ -106,15 +110,15 @@ class ShortConnections:
                 sent, received = total.socket.sent + socket.sent, total.socket.received + socket.received
                 total.socket = replace(total.socket, sent=sent, received=received)
 
-    def _observe(self, connections: Collection[Connection], around: PeerContext) -> None:
+    def _note_users(self, connections: Collection[Connection], context: PeerContext) -> None:
         """Notes who else uses each flow's ends."""
         remotes = {flow.socket.remote for flow in self._flows.values()}
         seen: dict[_Ends, list[Connection]] = {}
         for connection in connections:
             if connection.socket.remote in remotes:
-                seen.setdefault(_ends(connection.socket, around), []).append(connection)
+                seen.setdefault(_ends(connection.socket, context), []).append(connection)
         for ends, flow in self._flows.items():
-            flow.sightings = {c: at for c, at in flow.sightings.items() if around.time - at < MEMORY_SECONDS}
+            flow.sightings = {c: at for c, at in flow.sightings.items() if context.time - at < MEMORY_SECONDS}
             for connection in seen.get(ends, ()):
                 flow.user = flow.user or connection.account
                 if connection.account:
@@ -139,24 +143,24 @@ def _only(accounts: Collection[TcpAccount | None]) -> TcpAccount | None:
     return next(iter(accounts)) if len(accounts) == 1 else None
 
 
-def _usual_user(flow: _Flow, jobs: Collection[TcpAccount], around: PeerContext) -> TcpAccount | None:
-    """The job that keeps connecting to this port, unless another job may do so too quickly to be seen."""
+def _usual_user(flow: _Flow, jobs: Collection[TcpAccount], context: PeerContext) -> TcpAccount | None:
+    """Returns the job that keeps connecting to this port, unless another job may do so too quickly to be seen."""
     if not flow.user or flow.user not in jobs or len(flow.sightings) < LEAST_SIGHTINGS:
         return None
     others = [job for job in jobs if job is not flow.user]
     if not others:
         return flow.user
-    is_its_rank = flow.socket.remote in flow.user.peers.addresses and not around.is_service(flow.socket)
+    is_its_rank = flow.socket.remote in flow.user.peers.addresses and not context.is_service(flow.socket)
     return (
-        flow.user if is_its_rank and all(job.peers.excludes(flow.socket, around) for job in others) else None
+        flow.user if is_its_rank and all(job.peers.excludes(flow.socket, context) for job in others) else None
     )
 
 
-def _pay(flow: _Flow, account: TcpAccount, around: PeerContext) -> None:
-    is_peer = account.peers.is_known(flow.socket, around)
-    if is_peer is None and around.time - flow.waiting[0].last_seen < NAME_PATIENCE:
+def _add_to_account(flow: _Flow, account: TcpAccount, context: PeerContext) -> None:
+    is_peer = account.peers.is_known(flow.socket, context)
+    if is_peer is None and context.time - flow.waiting[0].last_seen < NAME_WAIT_SECONDS:
         return
-    total = account.total("job" if is_peer else "external", *around.interface_of(flow.socket))
+    total = account.total("job" if is_peer else "external", *context.interface_of(flow.socket))
     for connection in flow.waiting:
         connection.sent, connection.received = connection.socket.sent, connection.socket.received
         total[TX] += connection.sent
