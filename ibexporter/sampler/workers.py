@@ -48,6 +48,13 @@ class Source(Generic[Result]):
         result, self._result = self._result, None
         return result
 
+    def take_errors(self) -> int:
+        """Returns the count of failed reads, and resets it. A read under way may change it, so then it stays."""
+        if self.busy:
+            return 0
+        errors, self.errors = self.errors, 0
+        return errors
+
     @property
     def has_result(self) -> bool:
         return self._result is not None
@@ -59,7 +66,16 @@ class Source(Generic[Result]):
         stale = self.is_stale(now)
         age = max(0.0, now - (self._result_at or self.asked_at or now))
         error = "a read has not returned" if stale else self.error
-        return SourceStatus(self.name, self.device, not error, stale, self.duration, age, self.errors, error)
+        return SourceStatus(
+            self.name,
+            self.device,
+            success=not error,
+            stale=stale,
+            duration=self.duration,
+            age=age,
+            errors=self.errors,
+            error=error,
+        )
 
     def run(self, read: Callable[[], Result]) -> None:
         began = time.monotonic()

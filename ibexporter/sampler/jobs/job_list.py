@@ -259,9 +259,7 @@ class JobSampler:
         return [self._source.status(now), processes]
 
     def _take(self, entry: _ListedJob) -> None:
-        if not entry.source.busy:
-            self._errors += entry.source.errors
-            entry.source.errors = 0
+        self._errors += entry.source.take_errors()
         if result := entry.source.take():
             reading = result.reading
             entry.prompted |= result.postponed

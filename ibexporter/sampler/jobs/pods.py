@@ -114,6 +114,7 @@ class PodWatch:
         return [status] if self._thread or has_shown_pods else []
 
     def succeeded_by(self, settings: config.Kubernetes) -> "PodWatch":
+        """Ends this watch, and returns one with the new settings that knows the running pods."""
         self.close()
         successor = PodWatch(settings)
         successor._running = self._running

@@ -96,7 +96,9 @@ class SocketSampler:
             self._need(self.own_network, open_sockets, now)
         # An open netlink socket keeps its namespace alive.
         self._watches = {
-            n: w for n, w in self._watches.items() if now - w.needed_at < LINGER_SECONDS or w.source.busy
+            network: watch
+            for network, watch in self._watches.items()
+            if now - watch.needed_at < LINGER_SECONDS or watch.source.busy
         }
         return [network for network, watch in self._watches.items() if watch.works(now)]
 
@@ -133,9 +135,7 @@ class SocketSampler:
         if not self._enabled:
             return []
         for watch in self._watches.values():
-            if not watch.source.busy:
-                self._errors += watch.source.errors
-                watch.source.errors = 0
+            self._errors += watch.source.take_errors()
         own = self._watches.get(self.own_network)
         status = own.source.status(now) if own else SourceStatus("sockets")
         return [replace(status, errors=self._errors)]

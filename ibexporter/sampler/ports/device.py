@@ -87,7 +87,7 @@ class DeviceSampler:
     def read(self, now: float, request: DeviceRequest) -> DeviceReading:
         with self.byte_poller.lock:
             # A glance that is only a moment old would make a false peak.
-            taken = self.byte_poller.take(before=self._options.clock() - self._options.traffic_interval / 2)
+            taken = self.byte_poller.take(before=self._options.clock() - self._options.traffic_seconds / 2)
             glances = dict(zip(self._ports, taken, strict=False))
             self._read_counters(now, request)
             # Bytes, packets and sequence numbers are compared, so they are read together and last.

@@ -23,22 +23,22 @@ from ibexporter.sampler.timer import Timer
 @dataclass(frozen=True)
 class Options:
     collectors: Collection[str]
-    traffic_interval: float
-    counter_interval: float
-    quiet_interval: float
+    traffic_seconds: float
+    counters_seconds: float
+    quiet_counters_seconds: float
     clock: Callable[[], float]
     umad: UmadHelper
 
 
 class SweepTimers:
     def __init__(self, options: Options) -> None:
-        self.usual = Timer(options.counter_interval)
-        self.full = Timer(options.quiet_interval)
+        self.usual = Timer(options.counters_seconds)
+        self.full = Timer(options.quiet_counters_seconds)
         self.done = 0
 
     def retime(self, options: Options) -> None:
-        self.usual.retime(options.counter_interval)
-        self.full.retime(options.quiet_interval)
+        self.usual.retime(options.counters_seconds)
+        self.full.retime(options.quiet_counters_seconds)
 
     def is_full(self, now: float) -> bool:
         """Counts a sweep. The second is a full one too, to learn early which counters move."""
