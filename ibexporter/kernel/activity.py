@@ -11,7 +11,7 @@ _IO_BYTES = re.compile(r"^[rw]char: ([0-9]+)$", re.MULTILINE)
 
 
 def read_activities(procfs: str, pids: Iterable[int]) -> list[Activity]:
-    """Of those processes that still exist."""
+    """Leaves out the processes that no longer exist."""
     return [activity for pid in pids if (activity := _read(procfs, pid))]
 
 

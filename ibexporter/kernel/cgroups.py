@@ -1,4 +1,4 @@
-"""Walks the cgroup tree, v1 and v2 alike."""
+"""Walks the cgroup tree, v1 and v2 alike, to find the processes in and below a job's cgroups."""
 
 import contextlib
 import os
@@ -10,19 +10,21 @@ from ibexporter.kernel.files import read_text
 from ibexporter.kernel.mounts import Root, mounts
 from ibexporter.model.records import Record
 
-# Of one job. Those nearest its top are read first, so deep nesting hides none of the scheduler's own.
+# A job can make any number of cgroups and processes, so these limit the work for one job.
+# The cgroups nearest its top are read first, so deep nesting hides none of the scheduler's own.
 MOST_CGROUPS = 2048
 MOST_PROCESSES = 4096
-OPEN_STAMPS = 8
+# Looking up a path is most of a stamp's cost. Keeping a directory open saves that, but uses a descriptor.
+MOST_OPEN_DIRECTORIES = 8
 
 
 class Members(Record, frozen=True):
     pids: tuple[int, ...] = ()
-    # The scheduler's own processes inside the job's cgroup.
+    # These are the scheduler's own processes inside the job's cgroup.
     supervisors: tuple[int, ...] = ()
-    # What sock_diag calls the cgroup ID. Only a live v2 tree has them.
+    # sock_diag names a socket's cgroup by these IDs. Only a live v2 tree has them.
     cgroup_ids: frozenset[int] = frozenset()
-    # For each process, the name of the cgroup just below the job's that it is in.
+    # Each process has here the name of the cgroup just below the job's that it is in.
     branches: dict[int, str] = {}
     is_cut_short: bool = False
 
@@ -46,13 +48,13 @@ class Stamps:
         self._stamps: list[object] = []
 
     def __del__(self) -> None:
-        for directory in self._directories[:OPEN_STAMPS]:
+        for directory in self._directories[:MOST_OPEN_DIRECTORIES]:
             if isinstance(directory, int):
                 os.close(directory)
 
     def add(self, path: str) -> None:
         directory: int | str = path
-        if len(self._directories) < OPEN_STAMPS:  # looking up the path is most of the cost
+        if len(self._directories) < MOST_OPEN_DIRECTORIES:
             with contextlib.suppress(OSError):
                 directory = os.open(path, os.O_PATH)
         self._directories.append(directory)
@@ -121,6 +123,7 @@ class CgroupTree:
                     ids.add(inode)
                 if room := MOST_CGROUPS - len(queue):
                     queue += [(entry.path, entry.inode()) for entry in subdirectories(path)[:room]]
-            is_cut_short |= len(queue) >= MOST_CGROUPS or len(pids) >= MOST_PROCESSES
+            if len(queue) >= MOST_CGROUPS or len(pids) >= MOST_PROCESSES:
+                is_cut_short = True
         kept = tuple(sorted(pids)[:MOST_PROCESSES])
         return Members(kept, tuple(sorted(supervisors)), frozenset(ids), pids, is_cut_short)

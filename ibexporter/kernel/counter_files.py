@@ -1,4 +1,4 @@
-"""Which files in sysfs hold a port's counters."""
+"""Finds which files in sysfs hold a port's counters."""
 
 from ibexporter.kernel.drivers import CONTROLS, Driver
 from ibexporter.kernel.files import list_directory
@@ -24,11 +24,10 @@ def traffic_routes(port_path: str, driver: Driver) -> dict[Quantity, list[tuple[
             choices: list[tuple[str, tuple[str, ...], int, int | None]] = [
                 ("counters_ext", (extended.format(word),), scale, None),
                 ("counters", (standard.format(word),), scale, standard_ceiling),
-                *(
-                    ("hw_counters", (f.sent, f.received)[direction], f.scale, None)
-                    for f in fallbacks.get(pair, ())
-                ),
             ]
+            for fallback in fallbacks.get(pair, ()):
+                files = fallback.sent if direction == TX else fallback.received
+                choices.append(("hw_counters", files, fallback.scale, None))
             routes = [
                 (
                     Counter(pair[direction], names[0], scale=unit, ceiling=top),

@@ -1,4 +1,4 @@
-"""Which sockets and RDMA devices a process has open."""
+"""Reads a process's `fd` directory, to find which sockets and RDMA devices it has open."""
 
 import os
 import re
@@ -10,21 +10,26 @@ from msgspec.structs import replace
 from ibexporter.model.records import Record
 from ibexporter.model.workload import FileRuns
 
-# A process can have tens of thousands of files open. Its longest runs of them are not looked at every time.
-SHORTEST_RUN, MOST_RUNS = 64, 16
+# A process can have tens of thousands of files open. Its longest runs of consecutive ones are remembered
+# and not looked at every time. More and shorter runs would save more reads, but make each request larger.
+SHORTEST_RUN_FILES = 64
+MOST_RUNS = 16
 
 _DEVICE_FILE = re.compile(r"/dev/(?:infiniband/(uverbs\d+)|(hfi1_\d+|ipath|cxi\d+))(?: \(deleted\))?$")
 
 
 class Descriptors(Record, frozen=True):
     count: int = 0
-    sockets: tuple[int, ...] = ()  # by inode
+    sockets: tuple[int, ...] = ()  # Each is an inode number.
     devices: tuple[str, ...] = ()
     runs: FileRuns | None = None
 
 
 def read(process_path: str, most: int, earlier: FileRuns | None) -> Descriptors:
-    """Those in the `earlier` runs are taken to be files still. Raises PermissionError."""
+    """Reads at most `most` descriptors. Those in the `earlier` runs are taken to be files still.
+
+    Raises PermissionError.
+    """
     try:
         directory = os.open(f"{process_path}/fd", os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -58,7 +63,7 @@ def _identify(directory: int, files: list[int], unknown: Sequence[int]) -> Descr
         except OSError:
             continue
         if target.startswith("socket:["):
-            sockets.append(int(target[8:-1]))
+            sockets.append(int(target[len("socket:[") : -1]))
         elif "/dev/" in target and (match := _DEVICE_FILE.search(target)):
             devices.add(match[1] or match[2])
         else:
@@ -71,14 +76,14 @@ def _identify(directory: int, files: list[int], unknown: Sequence[int]) -> Descr
 
 
 def _longest_runs(numbers: list[int]) -> tuple[tuple[int, int], ...]:
-    if len(numbers) < SHORTEST_RUN:
+    if len(numbers) < SHORTEST_RUN_FILES:
         return ()
     numbers.sort()
     runs, at = [], 0
     # Along a run, a number stays the same distance from its position.
     for _, run in groupby(map(int.__sub__, numbers, range(len(numbers)))):
         length = len(list(run))
-        if length >= SHORTEST_RUN:
+        if length >= SHORTEST_RUN_FILES:
             runs.append((numbers[at], numbers[at] + length))
         at += length
     return tuple(sorted(runs, key=lambda run: run[0] - run[1])[:MOST_RUNS])

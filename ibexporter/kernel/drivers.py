@@ -11,7 +11,7 @@ from ibexporter.model.hardware import LARGEST_MTU
 from ibexporter.model.records import RX, TX
 
 NOTHING = "(?!)"
-# In `hw_counters/`, but not counters.
+# These files are in `hw_counters/`, but are not counters.
 CONTROLS = ("lifespan", "clear_counters")
 
 
@@ -31,24 +31,25 @@ def files(sent: str, received: str, scale: int = 1) -> Fallback:
 @dataclass(frozen=True)
 class Driver:
     name: str
-    modules: tuple[str, ...] = ()  # what the `device/driver` link may name
-    marker: str = ""  # a file in `hw_counters/` that no other driver has
-    prefixes: tuple[str, ...] = ()  # device names before udev renames them
-    word: int = 4  # bytes per unit of the standard data counters
-    roce_headers: int = 58  # what the counters add to each packet's payload
+    modules: tuple[str, ...] = ()  # The `device/driver` link may name any of these.
+    marker: str = ""  # No other driver has this file in `hw_counters/`.
+    prefixes: tuple[str, ...] = ()  # Its devices' names start so, until udev renames them.
+    word: int = 4  # The standard data counters count in units of this many bytes.
+    roce_headers: int = 58  # The counters add this many bytes to each packet's payload.
     bytes: tuple[Fallback, ...] = (files("tx_bytes", "rx_bytes"),)
     packets: tuple[Fallback, ...] = (files("tx_pkts", "rx_pkts"),)
-    wrapping: str = NOTHING  # hw_counters that are 32 bits wide
+    wrapping: str = NOTHING  # This pattern matches the hw_counters that are 32 bits wide.
     gauges: str = NOTHING
-    lanes: Mapping[str, tuple[Quantity, int]] = field(default_factory=dict)  # name prefix: quantity, scale
-    allows_hiding: bool = False  # a library can make queue pairs that the kernel does not list
+    # The start of a lane counter's name gives its quantity and its scale.
+    lanes: Mapping[str, tuple[Quantity, int]] = field(default_factory=dict)
+    allows_hiding: bool = False  # A library can make queue pairs that the kernel does not list.
     # Whether a query gives live sequence numbers. None where the driver's source does not settle that.
     numbers_packets: bool | None = None
-    mtu: int = LARGEST_MTU  # the largest, on an InfiniBand link layer
+    mtu: int = LARGEST_MTU  # This is the largest on an InfiniBand link layer.
     hidden_mtu: int = 0
-    guesses_rate: bool = False  # in some kernels
-    refreshed: tuple[str, ...] = ()  # byte counters that the adapter may update only once a second
-    repeats_bytes: bool = False  # each port may show the whole device's
+    guesses_rate: bool = False  # In some kernels, the driver states a rate that it does not know.
+    refreshed: tuple[str, ...] = ()  # The adapter may update these byte counters only once a second.
+    repeats_bytes: bool = False  # Each port may show the whole device's bytes.
 
     def hardware_counter(self, file: str, of_device: bool = False) -> Counter:
         """What a file in `hw_counters/` counts."""

@@ -1,4 +1,4 @@
-"""A RoCE port's priorities, errors and pauses, from the statistics that `ethtool -S` shows."""
+"""Reads a RoCE port's priorities, errors and pauses from the statistics that `ethtool -S` shows."""
 
 import array
 import fcntl
@@ -14,14 +14,18 @@ from ibexporter.model import counters
 from ibexporter.model.counters import Counter
 from ibexporter.model.records import RX, TX
 
+# These numbers are from linux/sockios.h and linux/ethtool.h.
 SIOCETHTOOL = 0x8946
-GSTRINGS, GSTATS, GSSET_INFO = 0x1B, 0x1D, 0x37
+GSTRINGS = 0x1B
+GSTATS = 0x1D
+GSSET_INFO = 0x37
 STATISTICS_SET = 1
-NAME_SIZE = 32
+NAME_BYTES = 32
 # Older kernels write as many entries as the driver has at that moment, whatever the buffer's size.
 MOST_STATISTICS = 1 << 15
 
-# Each driver's spelling: mlx5 and mlx4, then bnxt_en, then ice. {} is `tx` or `rx`, # the priority.
+# A row is a quantity, its scale, and its names in mlx5 and mlx4, then bnxt_en, then ice.
+# In a name, {0} stands for `tx` or `rx`, and # for the priority.
 _BY_DIRECTION = (
     (counters.PRIORITY_BYTES, 1, "{0}_prio_?#_bytes|{0}_bytes_pri#"),
     (counters.PRIORITY_PACKETS, 1, "{0}_prio_?#_packets|{0}_packets_pri#"),
@@ -60,7 +64,7 @@ def statistic(name: str) -> Counter | None:
 
 
 def _ask(netdev: str, request: bytes, room: int) -> bytes:
-    """What the kernel wrote after the request."""
+    """Returns what the kernel wrote after the request."""
     buffer = array.array("B", request + bytes(room))
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(netdev), buffer.buffer_info()[0]))
@@ -72,13 +76,15 @@ def _read_raw(netdev: str) -> tuple[bytes, Sequence[int]]:
     if not count:
         return b"", ()
     room = max(2 * count, MOST_STATISTICS)
-    names = _ask(netdev, struct.pack("=III", GSTRINGS, STATISTICS_SET, 0), room * NAME_SIZE)
+    names = _ask(netdev, struct.pack("=III", GSTRINGS, STATISTICS_SET, 0), room * NAME_BYTES)
     values = _ask(netdev, struct.pack("=II", GSTATS, 0), room * 8)
-    return names[: count * NAME_SIZE], memoryview(values).cast("Q")[:count]
+    return names[: count * NAME_BYTES], memoryview(values).cast("Q")[:count]
 
 
 def _split(names: bytes) -> list[str]:
-    return [decode(names[at : at + NAME_SIZE].partition(b"\0")[0]) for at in range(0, len(names), NAME_SIZE)]
+    return [
+        decode(names[at : at + NAME_BYTES].partition(b"\0")[0]) for at in range(0, len(names), NAME_BYTES)
+    ]
 
 
 def read_statistics(netdev: str) -> list[tuple[str, int]]:
@@ -87,7 +93,7 @@ def read_statistics(netdev: str) -> list[tuple[str, int]]:
 
 
 def _each_queue_once(values: dict[Counter, int]) -> dict[Counter, int]:
-    """Under the lowest of its priorities. Nothing but their equal values shows which share a queue."""
+    """Keeps each queue under the lowest of its priorities. Only their equal values show which share a queue."""
     repeated = [counter for counter in values if _OF_QUEUE.fullmatch(counter.name)]
     lowest: dict[tuple[int, ...], str] = {}
     for priority in sorted({counter.index for counter in repeated}):

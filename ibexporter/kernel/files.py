@@ -1,4 +1,4 @@
-"""Tolerant reads of sysfs and procfs, where any file may be missing, vanish or fail."""
+"""Reads files in sysfs and procfs, where any of them may be missing, vanish or fail."""
 
 import operator
 import os
@@ -8,9 +8,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress, count, repeat
 
-ATTRIBUTE_SIZE, NUMBER_SIZE = 4096, 64
+# A sysfs attribute holds at most one page, which is usually this size.
+ATTRIBUTE_BYTES = 4096
+# A 64-bit number has at most 20 digits, so this also holds a few words beside it.
+NUMBER_BYTES = 64
 
-_DESCRIPTOR, _CONTENT = operator.attrgetter("descriptor"), operator.attrgetter("content")
+_DESCRIPTOR = operator.attrgetter("descriptor")
+_CONTENT = operator.attrgetter("content")
 _LEADING_NUMBER = re.compile(r"0x[0-9a-fA-F]{1,16}|-?[0-9]{1,20}")
 
 
@@ -36,7 +40,7 @@ def read_bytes(path: str, limit: int) -> bytes:
         os.close(descriptor)
 
 
-def read_text(path: str, limit: int = ATTRIBUTE_SIZE) -> str:
+def read_text(path: str, limit: int = ATTRIBUTE_BYTES) -> str:
     try:
         return decode(read_bytes(path, limit)).strip()
     except OSError:
@@ -90,14 +94,14 @@ class Attribute:
     def read(self) -> bytes:
         """Raises OSError."""
         if self.descriptor >= 0:
-            before, self.content = self.content, os.pread(self.descriptor, NUMBER_SIZE, 0)
+            before, self.content = self.content, os.pread(self.descriptor, NUMBER_BYTES, 0)
             # Outside a real sysfs, a file that stands still may have been replaced.
             if self._live or self.content != before or os.fstat(self.descriptor).st_nlink:
                 return self.content
         self.close()
         self.descriptor = os.open(self._path, os.O_RDONLY)
         try:
-            self.content = os.read(self.descriptor, NUMBER_SIZE)
+            self.content = os.read(self.descriptor, NUMBER_BYTES)
             return self.content
         finally:
             # Half of the descriptor limit stays free for scrapers and everything else.
@@ -111,11 +115,13 @@ class Attribute:
 
 
 def read_together(files: Sequence[Attribute]) -> list[int]:
-    """At a fraction of the cost. Gives the positions of those that have changed. Raises OSError."""
+    """Reads open files faster than one by one, and returns the positions of those that changed. Raises
+    OSError.
+    """
     descriptors = list(map(_DESCRIPTOR, files))
     if -1 in descriptors:
         raise OSError("a file is not open")
-    contents = list(map(os.pread, descriptors, repeat(NUMBER_SIZE), repeat(0)))
+    contents = list(map(os.pread, descriptors, repeat(NUMBER_BYTES), repeat(0)))
     changed = list(compress(count(), map(operator.ne, contents, map(_CONTENT, files))))
     for at in changed:
         files[at].content = contents[at]

@@ -40,8 +40,9 @@ class Hotplug:
         try:
             while self._monitor and (event := self._monitor.poll(timeout=0)):
                 # Containers make and delete veth pairs all day.
-                is_plumbing = event.subsystem == "net" and "/virtual/" in event.device_path
-                happened |= not is_plumbing or event.device_type in ("vlan", "bond")
-        except OSError:  # the queue overflowed
+                is_virtual = event.subsystem == "net" and "/virtual/" in event.device_path
+                if not is_virtual or event.device_type in ("vlan", "bond"):
+                    happened = True
+        except OSError:  # The queue has overflowed, so any event may be lost.
             return True
         return happened

@@ -1,4 +1,4 @@
-"""What a device and its ports are, as opposed to what they count. This seldom changes."""
+"""Reads from sysfs what a device and its ports are, as opposed to what they count. This seldom changes."""
 
 import os
 import re
@@ -29,11 +29,12 @@ from ibexporter.model.hardware import (
     PortInfo,
 )
 
-# The room that the kernel leaves for RoCE's headers when it derives the port's MTU from the interface's.
-ROCE_MTU_MARGIN = 88
+# The kernel leaves this room for RoCE's headers when it derives the port's MTU from the interface's.
+ROCE_MTU_MARGIN_BYTES = 88
 IWARP_NODE = 4
 IPV4_GID = "0000:" * 5 + "ffff:"
-IPV6_HEADERS = 20  # more than IPv4's
+# An IPv6 header is this much longer than an IPv4 one.
+IPV6_EXTRA_HEADER_BYTES = 20
 # The bridge to the NVSwitches on HGX B200 and B300 has a ConnectX-7's PCI ID. These tell it apart.
 NVSWITCH_BOARDS = ("MT_0000001121", "NVD0000000079")
 NVSWITCH_MARK = "SMDL=SW_MNG"
@@ -90,7 +91,7 @@ def _has_nvswitch_mark(slot_path: str) -> bool:
 
 
 def _physical_function(path: str, function: str) -> str:
-    if function.startswith("mlx5_core.sf."):  # a subfunction's directory lies in its parent's
+    if function.startswith("mlx5_core.sf."):  # A subfunction's directory lies in its parent's.
         return os.path.basename(os.path.realpath(f"{path}/device/.."))
     return os.path.basename(read_link(f"{path}/device/physfn"))
 
@@ -146,12 +147,15 @@ def describe_port(sysfs: str, device_path: str, number: int, driver: Driver, upl
     netdevs = netdevs or tuple(read_text(f"{device_path}/parent").split())
     routable = [gid for slot in slots if not (gid := read_text(f"{path}/gids/{slot}")).startswith("fe80")]
     has_ipv6 = any(gid.strip("0:") and not gid.startswith(IPV4_GID) for gid in routable)
+    headers = driver.roce_headers
+    if has_ipv6:
+        headers += IPV6_EXTRA_HEADER_BYTES
     return PortInfo(
         link_layer,
         netdevs=netdevs,
         has_ip_gid=bool(routable),
         mtu=_roce_mtu(read_number(f"{sysfs}/class/net/{netdevs[0]}/mtu") if netdevs else None),
-        headers=driver.roce_headers + IPV6_HEADERS * has_ipv6,
+        headers=headers,
         gids=_gids(path),
     )
 
@@ -209,12 +213,10 @@ def _pcie(path: str, which: str) -> Pcie | None:
 def _psm_files(sysfs: str, name: str, driver: Driver) -> tuple[str, ...]:
     if driver.name != "hfi1":
         return ("ipath",) if driver.name == "qib" else ()
+    if name.startswith("hfi1_"):
+        return (name,)
     # Nothing links a renamed device to its own file, so any of them may be that.
-    return (
-        (name,)
-        if name.startswith("hfi1_")
-        else tuple(list_directory(f"{sysfs}/class/hfi1_user")) or ("hfi1_0",)
-    )
+    return tuple(list_directory(f"{sysfs}/class/hfi1_user")) or ("hfi1_0",)
 
 
 def _netdevs_of_function(device_path: str, port: int, ipoib: bool) -> tuple[str, ...]:
@@ -231,4 +233,4 @@ def _netdevs_of_function(device_path: str, port: int, ipoib: bool) -> tuple[str,
 def _roce_mtu(interface_mtu: int | None) -> int:
     if interface_mtu is None:
         return LARGEST_MTU
-    return next((mtu for mtu in (4096, 2048, 1024, 512) if mtu <= interface_mtu - ROCE_MTU_MARGIN), 256)
+    return next((mtu for mtu in (4096, 2048, 1024, 512) if mtu <= interface_mtu - ROCE_MTU_MARGIN_BYTES), 256)

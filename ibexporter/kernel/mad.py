@@ -1,4 +1,8 @@
-"""InfiniBand counters per virtual lane and service level, and the tables that explain them."""
+"""Turns a port's answers to management datagrams into counters for each lane, and the tables that explain
+them.
+
+The numbers of attributes and bits are those of the InfiniBand specification, and of Mellanox's vendor class.
+"""
 
 import struct
 from collections.abc import Callable
@@ -13,23 +17,33 @@ from ibexporter.model.counters import Counter, Quantity, ceiling
 from ibexporter.model.hardware import FULL_MEMBER, Tables
 from ibexporter.model.records import RX, TX
 
-# Takes the class, attribute and modifier, and answers as `Umad.get` does.
+# A `Get` takes the class, attribute and modifier, and answers as `Umad.get` does.
 Get = Callable[[int, int, int], bytes | None]
 
-CLASS_PORT_INFO, PORT_COUNTERS, EXTENDED_COUNTERS = 0x01, 0x12, 0x1D
-PORT_INFO, PKEY_TABLE, SL_TO_VL_TABLE = 0x15, 0x16, 0x17
+CLASS_PORT_INFO = 0x01
+PORT_COUNTERS = 0x12
+EXTENDED_COUNTERS = 0x1D
+PORT_INFO = 0x15
+PKEY_TABLE = 0x16
+SL_TO_VL_TABLE = 0x17
 GENERAL_INFO = 0x17
-# For each class, an attribute that every port answers unless a key protects it.
+# Every port answers this attribute of each class, unless a key protects it.
 ALWAYS_ANSWERED = {PERFORMANCE: PORT_COUNTERS, MELLANOX: GENERAL_INFO, DIRECTED_SUBNET: PORT_INFO}
-HAS_WIDE_WAIT, WIDE_WAIT_OFFSET = 0x40, 168
+HAS_WIDE_WAIT = 0x40
+WIDE_WAIT_OFFSET = 168
 # The mlx5 driver's stand-in for firmware shows this mask, and answers any attribute with PortCounters.
 MLX5_EMULATION = 0x0200
 LANES_BY_CODE = {1: 1, 2: 2, 3: 4, 4: 8, 5: 15}
-PKEY_BLOCKS = 4
-# By their bits in PortInfo. Speeds are Gb/s a lane, as the kernel states them.
+# A block holds 32 keys, so these cover the 128 of an mlx5 port.
+MOST_PKEY_BLOCKS = 4
+# The keys are bits in PortInfo. Speeds are Gb/s a lane, as the kernel states them.
 WIDTHS = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
-SPEEDS, EXTENDED_SPEEDS, XDR_SPEED = {1: 2.5, 2: 5, 4: 10}, {1: 14, 2: 25, 4: 50, 8: 100}, 200
-HAS_EXTENDED_SPEEDS, HAS_SECOND_MASK, HAS_XDR_SPEEDS = 0x4000, 0x8000, 0x800
+SPEEDS = {1: 2.5, 2: 5, 4: 10}
+EXTENDED_SPEEDS = {1: 14, 2: 25, 4: 50, 8: 100}
+XDR_GIGABITS_PER_SECOND = 200
+HAS_EXTENDED_SPEEDS = 0x4000
+HAS_SECOND_MASK = 0x8000
+HAS_XDR_SPEEDS = 0x800
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +64,8 @@ class LaneAttribute:
         return [Counter(self.quantity, f"{self.name}{n}", str(n), self.scale, top) for n in range(16)]
 
     def parse(self, data: bytes, lanes: int) -> dict[Counter, int]:
-        values = struct.unpack_from(
-            f">{16 if self.quantity.label == 'sl' else lanes}{self.code}", data, self.offset
-        )
+        count = 16 if self.quantity.label == "sl" else lanes
+        values = struct.unpack_from(f">{count}{self.code}", data, self.offset)
         return dict(zip(self.counters, values, strict=False))
 
 
@@ -85,10 +98,11 @@ def parse_port_info(info: bytes) -> Tables:
     if mask & HAS_EXTENDED_SPEEDS:
         speeds += [speed for bit, speed in EXTENDED_SPEEDS.items() if info[62] & bit]
     if mask & HAS_SECOND_MASK and second_mask & HAS_XDR_SPEEDS and info[56] >> 3 & 1:
-        speeds.append(XDR_SPEED)
+        speeds.append(XDR_GIGABITS_PER_SECOND)
     width = max((lanes for bit, lanes in WIDTHS.items() if info[30] & bit), default=0)
+    mtu_code = info[36] >> 4
     return Tables(
-        mtu=128 << code if 1 <= (code := info[36] >> 4) <= 5 else 0,
+        mtu=128 << mtu_code if 1 <= mtu_code <= 5 else 0,
         supported_width=width,
         supported_rate=round(width * max(speeds, default=0) * 125e6),
     )
@@ -110,7 +124,7 @@ class LaneReader:
     def __init__(self, driver: str) -> None:
         self._driver = driver
         self._supported: list[LaneAttribute] = []
-        self._probed: set[int] = set()  # classes
+        self._probed_classes: set[int] = set()
         self._has_wide_wait = False
         self._lanes = 8
 
@@ -118,20 +132,19 @@ class LaneReader:
         return (PERFORMANCE, MELLANOX) if self._driver.startswith("mlx") else (PERFORMANCE,)
 
     def probe(self, get: Get, mad_class: int) -> None:
-        if mad_class in self._probed:
+        if mad_class in self._probed_classes:
             return
-        self._probed.add(mad_class)
+        self._probed_classes.add(mad_class)
         if mad_class == PERFORMANCE:
             info = get(PERFORMANCE, CLASS_PORT_INFO, 0) or bytes(8)
             if self._driver == "mlx5" and int.from_bytes(info[2:4]) == MLX5_EMULATION:
-                self._probed.add(MELLANOX)
+                self._probed_classes.add(MELLANOX)
                 return
             self._has_wide_wait = bool(info[7] & HAS_WIDE_WAIT)
         chosen = {attribute.quantity: attribute for attribute in self._supported}
         for attribute in ATTRIBUTES:
-            is_better = attribute.quantity not in chosen or ATTRIBUTES.index(attribute) < ATTRIBUTES.index(
-                chosen[attribute.quantity]
-            )
+            best = chosen.get(attribute.quantity)
+            is_better = not best or ATTRIBUTES.index(attribute) < ATTRIBUTES.index(best)
             if attribute.mad_class == mad_class and is_better and get(mad_class, attribute.id, 0):
                 chosen[attribute.quantity] = attribute
         self._supported = list(chosen.values())
@@ -155,7 +168,9 @@ class LaneReader:
         self._lanes = LANES_BY_CODE.get(info[43] >> 4, self._lanes)
         sl_to_vl = parse_sl_to_vl(get(DIRECTED_SUBNET, SL_TO_VL_TABLE, 0) or b"")
         pkeys: tuple[int, ...] = ()
-        while len(pkeys) < 32 * PKEY_BLOCKS and (data := get(DIRECTED_SUBNET, PKEY_TABLE, len(pkeys) // 32)):
+        while len(pkeys) < 32 * MOST_PKEY_BLOCKS and (
+            data := get(DIRECTED_SUBNET, PKEY_TABLE, len(pkeys) // 32)
+        ):
             pkeys += struct.unpack_from(">32H", data)
             if not any(pkeys[-8:]):
                 break

@@ -1,4 +1,4 @@
-"""The network interfaces behind a RoCE port."""
+"""Finds the network interfaces behind a RoCE port, and corrects the port's link from them."""
 
 import os
 import re
@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from ibexporter.kernel.files import list_directory, read_link, read_number, read_text
 from ibexporter.model.hardware import Link
 
-MEGABIT = 125_000
-# What drivers that do not know their rate have said.
-GUESSED_RATE = 100_000 * MEGABIT
-# The synthetic interfaces of Hyper-V and KVM guests, which enslave a virtual function while they have one.
+BYTES_PER_MEGABIT = 125_000
+# Drivers that do not know their rate state this one.
+GUESSED_BYTES_PER_SECOND = 100_000 * BYTES_PER_MEGABIT
+# These drive the synthetic interfaces of Hyper-V and KVM guests, which enslave a virtual function while they have one.
 FAILOVER_DRIVERS = ("hv_netvsc", "virtio_net")
 
 
@@ -21,7 +21,7 @@ def physical(sysfs: str, netdev: str) -> list[str]:
 
 
 def is_uplink(sysfs: str, netdev: str) -> bool:
-    """As opposed to a virtual function's representor, such as pf0vf1."""
+    """Tells a real port's interface from a virtual function's representor, such as pf0vf1."""
     return bool(re.fullmatch(r"p\d+", read_text(f"{sysfs}/class/net/{netdev}/phys_port_name")))
 
 
@@ -39,7 +39,7 @@ def correct_link(sysfs: str, link: Link, netdev: str, guesses_rate: bool) -> Lin
         lost = sum(read_text(f"{sysfs}/class/net/{member}/operstate") != "up" for member in members)
         return replace(link, rate=_rate(sysfs, bond) or link.rate, members=len(members), lost_members=lost)
     if guesses_rate:
-        stated = None if link.rate == GUESSED_RATE else link.rate
+        stated = None if link.rate == GUESSED_BYTES_PER_SECOND else link.rate
         return replace(link, rate=(netdev and _rate(sysfs, physical(sysfs, netdev)[0])) or stated)
     return link
 
@@ -64,4 +64,4 @@ def _bond_of_one_device(sysfs: str, netdev: str) -> str:
 def _rate(sysfs: str, netdev: str) -> int | None:
     """An unknown speed reads as -1, with or without its sign."""
     speed = read_number(f"{sysfs}/class/net/{netdev}/speed") or 0
-    return speed * MEGABIT if 0 < speed < 1 << 31 else None
+    return speed * BYTES_PER_MEGABIT if 0 < speed < 1 << 31 else None

@@ -1,4 +1,4 @@
-"""The framing that RDMA netlink, sock_diag and rtnetlink share."""
+"""Sends netlink requests and takes their replies apart, for RDMA netlink, sock_diag and rtnetlink alike."""
 
 import errno
 import os
@@ -6,17 +6,25 @@ import socket
 import struct
 from functools import lru_cache
 
-ROUTE, SOCK_DIAG, RDMA = 0, 4, 20
+# The numbers of protocols, flags and message types are from linux/netlink.h.
+ROUTE = 0
+SOCK_DIAG = 4
+RDMA = 20
 
-REQUEST, DUMP, DUMP_INTERRUPTED = 0x1, 0x300, 0x10
-ERROR, DONE = 2, 3
+REQUEST = 0x1
+DUMP = 0x300
+DUMP_INTERRUPTED = 0x10
+ERROR = 2
+DONE = 3
 
 HEADER = struct.Struct("=IHHII")
 ATTRIBUTE = struct.Struct("=HH")
 TYPE_MASK = 0x3FFF
+# A table that keeps changing can interrupt every dump, so the attempts are limited.
 DUMP_ATTEMPTS = 3
 
-Message = tuple[int, int, int, int, bytes]  # length, type, flags, sequence number and payload
+# A message is its length, type, flags, sequence number and payload.
+Message = tuple[int, int, int, int, bytes]
 
 
 def open_socket(protocol: int) -> socket.socket:
@@ -98,13 +106,12 @@ class Netlink:
     def _receive(self) -> list[Message]:
         """The next datagram's replies to the last request."""
         replies: list[Message] = []
-        while not replies or replies[-1][3] != self._sequence:  # left over from a request that failed
+        # Replies with another sequence number are left over from a request that failed.
+        while not replies or replies[-1][3] != self._sequence:
             replies = messages(self._socket.recv(65536))
         _, kind, _, _, payload = replies[-1]
-        if (
-            kind in (ERROR, DONE)
-            and len(payload) >= 4
-            and (code := -struct.unpack_from("=i", payload)[0]) > 0
-        ):
-            raise OSError(code, os.strerror(code))
+        if kind in (ERROR, DONE) and len(payload) >= 4:
+            code = -struct.unpack_from("=i", payload)[0]
+            if code > 0:
+                raise OSError(code, os.strerror(code))
         return replies

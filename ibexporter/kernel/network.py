@@ -1,4 +1,4 @@
-"""One network namespace: its addresses and its TCP sockets."""
+"""Reads one network namespace's addresses and TCP sockets into a `NetworkReading`."""
 
 import ipaddress
 import os
@@ -11,8 +11,12 @@ from ibexporter.kernel.files import decode
 from ibexporter.kernel.netlink import Netlink
 from ibexporter.model.networking import Address, NetworkReading
 
-GET_LINK, GET_ADDRESS = 18, 22
-LINK_NAME, ADDRESS, LOCAL_ADDRESS = 3, 1, 2
+# These numbers are from the kernel's headers for rtnetlink, interfaces and namespaces.
+GET_LINK = 18
+GET_ADDRESS = 22
+LINK_NAME = 3
+ADDRESS = 1
+LOCAL_ADDRESS = 2
 IPOIB_TYPE = 32
 CLONE_NEWNET = 0x40000000
 
@@ -37,14 +41,14 @@ def parse_addresses(links: Iterable[bytes], addresses: Iterable[bytes]) -> dict[
 
 
 def open_sockets() -> list[socket.socket]:
-    """What `Network` needs, in the caller's namespace."""
+    """Opens the sockets that `Network` needs, in the caller's namespace."""
     return [
         netlink.open_socket(protocol) for protocol in (netlink.ROUTE, netlink.SOCK_DIAG, netlink.SOCK_DIAG)
     ]
 
 
 def open_sockets_of(procfs: str, pid: int) -> list[socket.socket]:
-    """The same, in a process's namespace. Needs CAP_SYS_ADMIN."""
+    """Opens the sockets that `Network` needs, in a process's namespace. That takes CAP_SYS_ADMIN."""
     import ctypes
     from concurrent.futures import ThreadPoolExecutor
 
@@ -67,7 +71,7 @@ class Network:
         self._events = sock_diag.CloseEvents(events)
         self._addresses: dict[bytes, Address] = {}
         self._sources: set[bytes] = set()
-        self.size = 0  # sockets in the last dump, which sets its cost
+        self.size = 0  # The last dump had this many sockets, which sets its cost.
 
     def read(self, now: float, refresh_addresses: bool) -> NetworkReading:
         everything = sock_diag.dump_sockets(self._diagnostics)

@@ -1,4 +1,4 @@
-"""The facts about a process that only its owner or a privileged reader can see.
+"""Reads into a `Process` the facts about a process that only its owner or a privileged reader can see.
 
 Everything here is under the job's control, so it is capped and allow-listed. Any read may hang.
 """
@@ -8,19 +8,22 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from ibexporter.kernel import allowlist, descriptors, procfs, stack_files
 from ibexporter.kernel.files import decode, read_bytes, read_link, read_text
 from ibexporter.kernel.procfs import Status
 from ibexporter.model.workload import TICKS_PER_SECOND, KnownProcess, Process, Runtime, SettingsFile
 
-ENVIRONMENT_LIMIT = 2 << 20
-VALUE_LIMIT = 512
-HOST_LIST_LIMIT = 64 << 10
-MAPS_LIMIT, MAPS_CHUNK = 128 << 20, 1 << 20
+# These limits are for one process. Higher ones would let a job take more of the reader's time and memory.
+MOST_ENVIRONMENT_BYTES = 2 << 20
+MOST_VALUE_BYTES = 512
+MOST_HOST_LIST_BYTES = 64 << 10
+MOST_MAPS_BYTES = 128 << 20
+MAPS_CHUNK_BYTES = 1 << 20
 MOST_MAPPED_FILES = 64
 MOST_THREADS = 512
-# For one job, over all its processes.
+# These limits are for one job, over all its processes.
 MOST_DESCRIPTORS = 4_000_000
 MOST_BYTES_READ = 4 << 30
 MOST_BYTES_KEPT = 4 << 20
@@ -38,8 +41,10 @@ MOST_REMEMBERED_FILES = 4096
 
 def parse_environment(data: bytes) -> dict[str, str]:
     found: dict[str, str] = {}
-    # The last item is empty, unless the limit cut it short.
-    for item in data.split(b"\0")[: -1 if len(data) >= ENVIRONMENT_LIMIT else None]:
+    items = data.split(b"\0")
+    if len(data) >= MOST_ENVIRONMENT_BYTES:
+        items.pop()  # The limit may have cut the last item short.
+    for item in items:
         name, _, value = item.partition(b"=")
         if name in allowlist.MARKER_VARIABLES:
             found[decode(name)] = ""
@@ -47,8 +52,8 @@ def parse_environment(data: bytes) -> dict[str, str]:
             name[:6] == b"SLURM_" and allowlist.NUMBERED_VARIABLES.fullmatch(name)
         ):
             if not name.startswith(allowlist.HOST_LISTS):
-                found.setdefault(decode(name), decode(value[:VALUE_LIMIT]))
-            elif len(value) <= HOST_LIST_LIMIT:
+                found.setdefault(decode(name), decode(value[:MOST_VALUE_BYTES]))
+            elif len(value) <= MOST_HOST_LIST_BYTES:
                 found.setdefault(decode(name), decode(value))
     return found
 
@@ -59,7 +64,7 @@ def parse_maps(chunks: Iterable[bytes]) -> tuple[str, ...]:
     for path in (path for chunk in chunks for path in set(_MAPPED_PATH.findall(chunk))):
         start = path.rindex(b"/") + 1
         if allowlist.LIBRARIES.match(path, start):
-            found.add(path[-VALUE_LIMIT:])
+            found.add(path[-MOST_VALUE_BYTES:])
         elif segment := allowlist.SHARED_MEMORY.match(path, start):
             # Ranks map each other's segments by the hundred, and the kind is all that matters.
             found.add(segment[0])
@@ -71,6 +76,14 @@ def namespace_of(path: str) -> int:
     return int(match[1]) if match else 0
 
 
+class _Stat(NamedTuple):
+    """Three fields of a process's `stat` file. All are 0 if it cannot be read."""
+
+    started: int = 0
+    threads: int = 0
+    address_space_bytes: int = 0
+
+
 class ProcessReader:
     """Reads one job's processes, within one allowance of work."""
 
@@ -79,7 +92,7 @@ class ProcessReader:
         self._descriptors_left = MOST_DESCRIPTORS
         self._bytes_left = MOST_BYTES_READ
         self._room_left = MOST_BYTES_KEPT
-        self._is_cut_short = False  # the process being read
+        self._is_cut_short = False  # This is about the process that is being read.
 
     def read_all(self, wanted: Mapping[int, KnownProcess]) -> list[Process]:
         """Those of the processes that still exist."""
@@ -96,48 +109,51 @@ class ProcessReader:
         try:
             opened = descriptors.read(path, self._descriptors_left, known.file_runs)
             self._descriptors_left -= opened.count
-            self._is_cut_short |= not self._descriptors_left
-            started, threads, size = before
+            if not self._descriptors_left:
+                self._is_cut_short = True
             # The heap changes all the time, and says nothing of libraries.
-            mapped = size - (status.heap_bytes if status else 0)
-            version = hash((started, threads, mapped, len(name), uid or 0, len(opened.devices))) or 1
-            known_version = known.version if any(before) else 0  # a captured tree may lack `stat`
+            mapped = before.address_space_bytes - (status.heap_bytes if status else 0)
+            version = (
+                hash((before.started, before.threads, mapped, len(name), uid or 0, len(opened.devices))) or 1
+            )
+            known_version = known.version if any(before) else 0  # A captured tree may lack `stat`.
             if version != known_version and min(self._bytes_left, self._room_left) <= 0:
-                version, self._is_cut_short = known_version, True  # its turn comes with the next reading
-            runtime = None if version == known_version else self._read_runtime(path, status, before[0])
+                # The allowance is used up, so this process waits for the next reading.
+                version = known_version
+                self._is_cut_short = True
+            runtime = None if version == known_version else self._read_runtime(path, status, before.started)
         except PermissionError:
             # A zombie's files belong to root, but it has nothing left to hide.
-            is_zombie = any(before) and not before[2]
-            return None if is_zombie else Process(pid, name, uid, before[0], readable=False)
+            is_zombie = any(before) and not before.address_space_bytes
+            return None if is_zombie else Process(pid, name, uid, before.started, readable=False)
         except ProcessLookupError:
             return None
         network = namespace_of(f"{path}/ns/net")
-        if self._stat(path)[0] != before[0]:
-            return None  # it ended, or its number went to another process
+        if self._stat(path).started != before.started:
+            return None  # The process has ended, or its number has gone to another.
         output = read_link(f"{path}/fd/1") if name in allowlist.BATCH_SCRIPTS else ""
         return Process(
             pid,
             name,
             uid,
-            before[0],
-            True,
-            network,
-            opened.sockets,
-            opened.devices,
-            KnownProcess(version, opened.runs),
-            runtime,
-            output,
-            self._is_cut_short,
+            before.started,
+            readable=True,
+            network=network,
+            sockets=opened.sockets,
+            devices=opened.devices,
+            known=KnownProcess(version, opened.runs),
+            runtime=runtime,
+            output=output,
+            is_cut_short=self._is_cut_short,
         )
 
     @staticmethod
-    def _stat(path: str) -> tuple[int, int, int]:
-        """The start time, the number of threads and the size of the address space."""
+    def _stat(path: str) -> _Stat:
         fields = read_text(f"{path}/stat").rpartition(")")[2].split()
         try:
-            return int(fields[19]), int(fields[17]), int(fields[20])
+            return _Stat(int(fields[19]), int(fields[17]), int(fields[20]))
         except (IndexError, ValueError):
-            return 0, 0, 0
+            return _Stat()
 
     def _read_runtime(self, path: str, status: Status | None, started: int) -> Runtime:
         memlock = _MEMLOCK.search(read_text(f"{path}/limits"))
@@ -147,7 +163,7 @@ class ProcessReader:
         is_exempt = in_container and status and status.capabilities & CAP_IPC_LOCK
         if is_exempt and read_text(f"{path}/uid_map").split() == ALL_UIDS:
             memlock = None
-        variables = self._read_capped(f"{path}/environ", ENVIRONMENT_LIMIT)
+        variables = self._read_capped(f"{path}/environ", MOST_ENVIRONMENT_BYTES)
         environment = parse_environment(variables)
         mapped = parse_maps(self._read_lines(f"{path}/maps"))
         self._room_left -= sum(map(len, (*environment, *environment.values(), *mapped)))
@@ -164,8 +180,8 @@ class ProcessReader:
 
     def _read_lines(self, path: str) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            for _ in range(MAPS_LIMIT // MAPS_CHUNK):
-                if not (chunk := file.read(MAPS_CHUNK) + file.readline(MAPS_CHUNK)):
+            for _ in range(MOST_MAPS_BYTES // MAPS_CHUNK_BYTES):
+                if not (chunk := file.read(MAPS_CHUNK_BYTES) + file.readline(MAPS_CHUNK_BYTES)):
                     return
                 self._bytes_left -= len(chunk)
                 yield chunk

@@ -1,4 +1,4 @@
-"""What any user may learn of any process. Only `read_title` can block on the process."""
+"""Reads from procfs what any user may learn of any process. Only `read_title` can block on the process."""
 
 import re
 from collections.abc import Collection
@@ -10,13 +10,13 @@ _FIELD = re.compile(r"\n(Name|Tgid|PPid|Uid|Gid|Groups|VmData|CapEff):[ \t]*(.*)
 
 
 class Status(Record, frozen=True):
-    pid: int  # of the process, also when a thread was asked about
+    pid: int  # This is the process's, also when a thread was asked about.
     name: str
     parent: int
     uid: int
     groups: frozenset[int]
     heap_bytes: int = 0
-    capabilities: int = 0  # the effective ones, as a mask
+    capabilities: int = 0  # This is the mask of the effective ones.
 
 
 def read_status(procfs: str, pid: int) -> Status | None:
@@ -57,15 +57,12 @@ class ProcessTable:
     def refresh(self) -> None:
         pids = list_numbers(self._procfs)
         known = self.processes
-        self.processes = {
-            pid: status
-            for pid in pids
-            if (
-                status := known[pid]
-                if pid in known and pid not in self._young
-                else read_status(self._procfs, pid)
-            )
-        }
+        processes = {}
+        for pid in pids:
+            is_settled = pid in known and pid not in self._young
+            if status := known[pid] if is_settled else read_status(self._procfs, pid):
+                processes[pid] = status
+        self.processes = processes
         self._young = self.processes.keys() - known.keys()
         # An orphan has a new parent, and the old one's number may be reused.
         self._young.update(

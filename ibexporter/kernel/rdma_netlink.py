@@ -1,4 +1,7 @@
-"""RDMA netlink: a port's statistics in one request, and who has which queue pairs. All unprivileged."""
+"""Asks RDMA netlink for a port's statistics, and for who has which queue pairs and protection domains.
+
+None of the requests needs a privilege.
+"""
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,17 +12,45 @@ from ibexporter.kernel.netlink import Netlink, attributes, u32_attribute
 from ibexporter.model.records import Record
 from ibexporter.model.usage import QueuePair, Resources
 
-# Commands and attributes, from include/uapi/rdma/rdma_netlink.h.
-GET, PORT_GET, RES_GET, RES_QP_GET, RES_CM_ID_GET = (5120 + n for n in (1, 5, 9, 10, 11))
-RES_PD_GET, STAT_GET, RES_CTX_GET = (5120 + n for n in (14, 17, 22))
-DEV_INDEX, DEV_NAME, PORT_INDEX, NETDEV_NAME, PARENT_NAME = 1, 2, 3, 51, 100
-SUMMARY, SUMMARY_NAME, SUMMARY_COUNT = 15, 17, 18
-QP_TABLE, QPN, RQ_PSN, SQ_PSN, QP_TYPE, QP_STATE, PID, KERNEL_NAME = 19, 21, 23, 24, 26, 27, 28, 29
-CM_ID_TABLE, PD_TABLE, PDN, CTXN, CTX_TABLE = 30, 46, 60, 64, 86
-STAT_TABLE, STAT_NAME, STAT_VALUE = 80, 82, 83
+# The numbers of commands and attributes are from include/uapi/rdma/rdma_netlink.h.
+# A command's upper bits name its client, which is RDMA_NL_NLDEV.
+_NLDEV = 5 << 10
+GET = _NLDEV + 1
+PORT_GET = _NLDEV + 5
+RES_GET = _NLDEV + 9
+RES_QP_GET = _NLDEV + 10
+RES_CM_ID_GET = _NLDEV + 11
+RES_PD_GET = _NLDEV + 14
+STAT_GET = _NLDEV + 17
+RES_CTX_GET = _NLDEV + 22
 
-MANAGEMENT_TYPES = (0, 1)
-CONNECTED_TYPES = (2, 3)  # RC and UC
+DEV_INDEX = 1
+DEV_NAME = 2
+PORT_INDEX = 3
+NETDEV_NAME = 51
+PARENT_NAME = 100
+SUMMARY = 15
+SUMMARY_NAME = 17
+SUMMARY_COUNT = 18
+QP_TABLE = 19
+QPN = 21
+RQ_PSN = 23
+SQ_PSN = 24
+QP_TYPE = 26
+QP_STATE = 27
+PID = 28
+KERNEL_NAME = 29
+CM_ID_TABLE = 30
+PD_TABLE = 46
+PDN = 60
+CTXN = 64
+CTX_TABLE = 86
+STAT_TABLE = 80
+STAT_NAME = 82
+STAT_VALUE = 83
+
+MANAGEMENT_TYPES = (0, 1)  # These are SMI and GSI.
+CONNECTED_TYPES = (2, 3)  # These are RC and UC.
 
 
 def _number(fields: dict[int, bytes], kind: int) -> int:
@@ -62,11 +93,11 @@ def parse_queue_pairs(replies: Iterable[bytes]) -> list[QueuePair]:
 
 
 class Creators(Record, frozen=True):
-    """By the thread that made each thing, or 0 if that has ended."""
+    """Who made a device's contexts and protection domains. Each is a thread's ID, or 0 if that has ended."""
 
     contexts: Collection[int]
-    domains: Mapping[int, int]  # by number; none of the kernel's
-    modules: Collection[str]  # of the kernel, with a protection domain
+    domains: Mapping[int, int]  # The keys are the domains' numbers. The kernel's own are left out.
+    modules: Collection[str]  # These kernel modules have a protection domain.
 
 
 class RdmaNetlink:
@@ -85,7 +116,7 @@ class RdmaNetlink:
         return parse_statistics(self._netlink.ask(STAT_GET, self._device + u32_attribute(PORT_INDEX, port)))
 
     def interfaces(self) -> dict[int, str]:
-        """By port. Costs a query of each."""
+        """Returns each port's interface, at the cost of one query for each port."""
         ports = map(attributes, self._netlink.dump(PORT_GET, self._device))
         return {_number(port, PORT_INDEX): _text(port, NETDEV_NAME) for port in ports if NETDEV_NAME in port}
 
@@ -96,7 +127,7 @@ class RdmaNetlink:
         return self._summary[1]
 
     def queue_pairs(self) -> list[QueuePair]:
-        """Costs one firmware command for each."""
+        """Returns all of the device's queue pairs, at the cost of one firmware command for each."""
         return parse_queue_pairs(self._netlink.dump(RES_QP_GET, self._device))
 
     def queue_pair(self, port: int, number: int) -> QueuePair:
@@ -115,7 +146,7 @@ class RdmaNetlink:
     def creators(self) -> Creators:
         try:
             replies = self._netlink.dump(RES_CTX_GET, self._device)
-        except OSError:  # before Linux 5.13
+        except OSError:  # Linux lists contexts only from 5.13.
             replies = []
         contexts = {_number(row, CTXN): _number(row, PID) for row in _entries(replies, CTX_TABLE)}
         rows = list(_entries(self._netlink.dump(RES_PD_GET, self._device), PD_TABLE))

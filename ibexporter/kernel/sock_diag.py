@@ -1,4 +1,4 @@
-"""TCP bytes and segments per socket, from sock_diag dumps and close events."""
+"""Reads each TCP socket's bytes and segments from sock_diag's dumps and close events."""
 
 import errno
 import socket
@@ -10,21 +10,27 @@ from ibexporter.kernel import netlink
 from ibexporter.kernel.netlink import Netlink
 from ibexporter.model.networking import Socket
 
+# These numbers are from linux/inet_diag.h and the kernel's TCP states.
 TCPDIAG_GETSOCK = 18
-TCP_INFO, CGROUP_ID = 2, 21
-SYN_RECV, TIME_WAIT, LISTEN, NEW_SYN_RECV = 3, 6, 10, 12
+TCP_INFO = 2
+CGROUP_ID = 21
+SYN_RECV = 3
+TIME_WAIT = 6
+LISTEN = 10
+NEW_SYN_RECV = 12
 WANTED_STATES = 0xFFF & ~(1 << SYN_RECV | 1 << TIME_WAIT | 1 << NEW_SYN_RECV)
-CLOSE_GROUPS = 0b101  # TCP over IPv4 and IPv6
-EVENT_BUFFER = 8 << 20  # the kernel caps this at net.core.rmem_max
+CLOSE_GROUPS = 0b101  # These groups report TCP over IPv4 and over IPv6.
+EVENT_BUFFER_BYTES = 8 << 20  # The kernel caps this at net.core.rmem_max.
+# One reading takes at most this many events, so that a flood of closes cannot keep it from ending.
 MOST_EVENTS = 20_000
 
-# Of struct inet_diag_msg: state, ports, addresses, cookie, uid and inode.
+# These formats take the state, ports, addresses, cookie, uid and inode from struct inet_diag_msg.
 _MESSAGES: dict[int, str] = {
     socket.AF_INET: "=xB2xHH4s12x4s12x4xQ12xII",
     socket.AF_INET6: "=xB2xHH16s16s4xQ12xII",
 }
-_MESSAGE_SIZE = 72
-# Of struct tcp_info: bytes_acked, bytes_received, data_segs_in and data_segs_out.
+_MESSAGE_BYTES = 72
+# This takes bytes_acked, bytes_received, data_segs_in and data_segs_out from struct tcp_info.
 _INFO = struct.Struct("=120xQQ16xII")
 _CGROUP = struct.Struct("=Q")
 _V4_IN_V6 = bytes(10) + b"\xff\xff"
@@ -33,7 +39,7 @@ _V4_IN_V6 = bytes(10) + b"\xff\xff"
 def _shape(message: bytes) -> tuple[struct.Struct, int, int]:
     """Its fixed part, and where tcp_info and the cgroup ID start; 0 for one that is absent."""
     info = cgroup = 0
-    for kind, start, end in netlink.spans(message, _MESSAGE_SIZE):
+    for kind, start, end in netlink.spans(message, _MESSAGE_BYTES):
         if kind == TCP_INFO and end - start >= _INFO.size:
             info = start
         elif kind == CGROUP_ID and end - start >= _CGROUP.size:
@@ -46,7 +52,7 @@ def parse_sockets(replies: Iterable[bytes]) -> list[Socket]:
     # Replies of one length and family hold the same attributes, so each shape is searched once.
     shapes: dict[tuple[int, int], tuple[struct.Struct, int, int]] = {}
     for reply in replies:
-        if len(reply) < _MESSAGE_SIZE:
+        if len(reply) < _MESSAGE_BYTES:
             continue
         key = len(reply), reply[0]
         fixed, info, cgroup = shapes.get(key) or shapes.setdefault(key, _shape(reply))
@@ -84,7 +90,7 @@ class CloseEvents:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, EVENT_BUFFER)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, EVENT_BUFFER_BYTES)
         connection.setblocking(False)
         connection.bind((0, CLOSE_GROUPS))
 

@@ -1,4 +1,4 @@
-"""The configuration files that Open MPI, UCX and NCCL read. Only allow-listed keys leave them."""
+"""Finds and parses the configuration files that Open MPI, UCX and NCCL read. Only allow-listed keys come out."""
 
 import codecs
 import contextlib
@@ -14,9 +14,15 @@ from ibexporter.kernel.files import decode
 from ibexporter.kernel.procfs import Status
 from ibexporter.model.workload import SettingsFile
 
-FILE_LIMIT, PATH_LIMIT, VALUE_LIMIT = 256 << 10, 1024, 512
+# A job controls these files and paths, so the work and the memory that they can cause are limited.
+MOST_FILE_BYTES = 256 << 10
+MOST_PATH_CHARACTERS = 1024
+MOST_VALUE_CHARACTERS = 512
 MOST_LINKS = 8
-OPEN_MPI, UCX, NCCL = "OMPI_MCA_", "UCX_", "NCCL_"
+# Each stack is known by the prefix of its variables.
+OPEN_MPI = "OMPI_MCA_"
+UCX = "UCX_"
+NCCL = "NCCL_"
 
 # Open MPI reads tokens, not lines: it skips what it does not know, and a word takes the next token with it.
 _OPEN_MPI_TOKEN = re.compile(
@@ -30,7 +36,7 @@ _OPEN_MPI_TOKEN = re.compile(
 _UCX_LINE = re.compile(rb".{0,198}\n|.{1,199}")
 _UCX_FILTERS = (b"CPU vendor", b"CPU model", b"Product name")
 
-# A name, its value and its line.
+# A setting is a name, its value and its line.
 _Setting = tuple[bytes, bytes, int]
 
 
@@ -42,7 +48,7 @@ def candidates(mapped: Sequence[str], variables: Mapping[str, str], directory: s
 
     def files(prefix: str, *paths: str, overrides: bool = False) -> Iterator[SettingsFile]:
         for path in dict.fromkeys(map(os.path.normpath, paths)):
-            if path.startswith("/") and len(path) <= PATH_LIMIT:
+            if path.startswith("/") and len(path) <= MOST_PATH_CHARACTERS:
                 yield SettingsFile(path, prefix, overrides)
 
     home = variables.get("HOME") or "nowhere"
@@ -73,7 +79,7 @@ def _open_mpi_settings(library: str, prefix: str | None) -> str:
 
 def _open_mpi_lines(data: bytes) -> Iterator[_Setting]:
     # Lines are capped, because a search of a long one could take quadratic time.
-    data = b"\n".join(line[: 2 * VALUE_LIMIT] for line in data.split(b"\n"))
+    data = b"\n".join(line[: 2 * MOST_VALUE_CHARACTERS] for line in data.split(b"\n"))
     number, position = 1, 0
     for token in _OPEN_MPI_TOKEN.finditer(data):
         number += data.count(b"\n", position, token.start())
@@ -97,7 +103,8 @@ def _ucx_lines(data: bytes) -> Iterator[_Setting]:
                 name, is_filtered = b"", False
         elif match := re.match(rb"([^=:]*)[=:](.*)", re.split(rb"\s;", text)[0]):
             name, value = match[1].strip(), match[2].strip()
-            is_filtered |= name in _UCX_FILTERS  # The rest of the section applies only to some machines.
+            if name in _UCX_FILTERS:
+                is_filtered = True  # The rest of the section applies only to some machines.
         if value is not None and not is_filtered:
             yield name, value, number
         number += line.count(b"\n")
@@ -115,7 +122,7 @@ def parse(prefix: str, data: bytes) -> dict[str, tuple[str, int]]:
     """Each value as the stack's own parser has it, mistakes included, with its line."""
     lines = {OPEN_MPI: _open_mpi_lines, UCX: _ucx_lines, NCCL: _nccl_lines}[prefix]
     return {
-        name.decode(): (decode(value)[:VALUE_LIMIT], number)
+        name.decode(): (decode(value)[:MOST_VALUE_CHARACTERS], number)
         for name, value, number in lines(data)
         if name in allowlist.VARIABLES and name.startswith(prefix.encode())
     }
@@ -132,7 +139,7 @@ def read(file: SettingsFile, locate: Callable[[str], int | None]) -> SettingsFil
             if not stat.S_ISREG(found.st_mode) or not found.st_size:
                 return None
             with open(f"/proc/self/fd/{descriptor}", "rb") as opened:
-                settings = parse(file.prefix, opened.read(FILE_LIMIT))
+                settings = parse(file.prefix, opened.read(MOST_FILE_BYTES))
         finally:
             os.close(descriptor)
     except (FileNotFoundError, NotADirectoryError):
@@ -147,35 +154,46 @@ def as_caller(root: str = "") -> Callable[[str], int]:
 
 
 def may(user: Status, file: os.stat_result, access: int) -> bool:
-    shift = 6 if file.st_uid == user.uid else 3 if file.st_gid in user.groups else 0
-    return user.uid == 0 or stat.S_IMODE(file.st_mode) >> shift & access == access
+    """Says whether the file's mode gives the user this access, such as `os.R_OK`."""
+    if user.uid == 0:
+        return True
+    if file.st_uid == user.uid:
+        allowed = file.st_mode >> 6
+    elif file.st_gid in user.groups:
+        allowed = file.st_mode >> 3
+    else:
+        allowed = file.st_mode
+    return allowed & access == access
 
 
 def on_behalf_of(user: Status, root: str) -> Callable[[str], int | None]:
-    """For a privileged reader. It goes only where the user may, and follows only links that are root's alone."""
+    """Returns a privileged reader's `locate`. It goes only where the user may, and only through root's own links."""
 
     def locate(path: str) -> int | None:
         names, links = path.split("/"), 0
         with contextlib.ExitStack() as opened:
-            way = [os.open(root, os.O_PATH)]
-            opened.callback(os.close, way[0])
+            directories = [os.open(root, os.O_PATH)]
+            opened.callback(os.close, directories[0])
             while names:
-                name, directory = names.pop(0), os.fstat(way[-1])
+                name, directory = names.pop(0), os.fstat(directories[-1])
                 if not may(user, directory, os.X_OK):
                     return None
                 if name in ("", ".", ".."):
-                    way = way[:-1] or way if name == ".." else way
+                    if name == ".." and len(directories) > 1:
+                        directories.pop()
                     continue
-                entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=way[-1])
+                entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directories[-1])
                 opened.callback(os.close, entry)
                 if not stat.S_ISLNK((found := os.fstat(entry)).st_mode):
-                    way.append(entry)
+                    directories.append(entry)
                     continue
                 links += 1
                 if found.st_uid or directory.st_uid or directory.st_mode & 0o022 or links > MOST_LINKS:
                     raise PermissionError("a link that a user controls")
                 target = os.readlink("", dir_fd=entry)
-                names, way = target.split("/") + names, way[:1] if target.startswith("/") else way
-            return os.dup(way[-1]) if may(user, os.fstat(way[-1]), os.R_OK) else None
+                names = target.split("/") + names
+                if target.startswith("/"):
+                    del directories[1:]
+            return os.dup(directories[-1]) if may(user, os.fstat(directories[-1]), os.R_OK) else None
 
     return locate

@@ -18,7 +18,7 @@ def is_on(device_path: str, driver: Driver, ports: Collection[int]) -> bool:
 
 
 def named_uplinks(sysfs: str, interfaces: Mapping[int, str]) -> dict[int, str]:
-    """A multi-plane adapter has one for each plane."""
+    """Returns the ports whose interfaces are uplinks. A multi-plane adapter has one for each plane."""
     return {port: netdev for port, netdev in interfaces.items() if netdevs.is_uplink(sysfs, netdev)}
 
 

@@ -6,20 +6,25 @@ import struct
 
 from ibexporter.kernel.files import list_directory, read_number, read_text
 
-MAD_SIZE = 256
-GET, GET_REPLY = 0x01, 0x81
-PERFORMANCE, MELLANOX, DIRECTED_SUBNET = 0x04, 0x0A, 0x81
+# The size, methods, classes and keys are those of the InfiniBand specification.
+MAD_BYTES = 256
+GET = 0x01
+GET_REPLY = 0x81
+PERFORMANCE = 0x04
+MELLANOX = 0x0A
+DIRECTED_SUBNET = 0x81
 PERMISSIVE_LID = 0xFFFF
 MANAGEMENT_QKEY = 0x80010000
+# A longer wait would suit a busy adapter, but a port that never answers would hold up each reading longer.
 TIMEOUT_MS = 500
 
-# Base version, class, class version, method, status, hops, transaction, attribute, modifier.
+# The header is the base version, class, class version, method, status, hops, transaction, attribute, modifier.
 _HEADER = struct.Struct(">BBBBHHQH2xI")
 _DATA_OFFSET = {PERFORMANCE: 64, MELLANOX: 32, DIRECTED_SUBNET: 64}
 
 
 def build_request(mad_class: int, attribute: int, modifier: int, port: int, transaction: int) -> bytes:
-    mad = bytearray(MAD_SIZE)
+    mad = bytearray(MAD_BYTES)
     _HEADER.pack_into(mad, 0, 1, mad_class, 1, GET, 0, 0, transaction, attribute, modifier)
     if mad_class == DIRECTED_SUBNET:
         # With no hops, the port answers for itself, even before it has a LID.
@@ -30,13 +35,13 @@ def build_request(mad_class: int, attribute: int, modifier: int, port: int, tran
 
 
 def transaction_of(mad: bytes) -> int:
-    """The kernel overwrites the upper half."""
+    """Returns the lower half of the transaction's ID, because the kernel overwrites the upper half."""
     return int.from_bytes(mad[12:16])
 
 
 def reply_data(request: bytes, reply: bytes) -> bytes:
     """The attribute in a reply, which is empty if the port refused the request."""
-    if len(reply) < MAD_SIZE:
+    if len(reply) < MAD_BYTES:
         return b""
     _, mad_class, _, method, status, _, _, attribute, _ = _HEADER.unpack_from(reply)
     _, asked_class, _, _, _, _, _, asked_attribute, _ = _HEADER.unpack_from(request)
@@ -86,12 +91,13 @@ class Umad:
         else:
             library.umad_set_addr(buffer, lid, 1, 0, ctypes.c_uint32(MANAGEMENT_QKEY))
             library.umad_set_pkey(buffer, pkey_index)
-        if library.umad_send(self._handle, self._agents[mad_class], buffer, MAD_SIZE, TIMEOUT_MS, 0) < 0:
+        if library.umad_send(self._handle, self._agents[mad_class], buffer, MAD_BYTES, TIMEOUT_MS, 0) < 0:
             return b""
         while (
-            library.umad_recv(self._handle, buffer, ctypes.byref(ctypes.c_int(MAD_SIZE)), 2 * TIMEOUT_MS) >= 0
+            library.umad_recv(self._handle, buffer, ctypes.byref(ctypes.c_int(MAD_BYTES)), 2 * TIMEOUT_MS)
+            >= 0
         ):
-            reply = buffer.raw[header : header + MAD_SIZE]
+            reply = buffer.raw[header : header + MAD_BYTES]
             if transaction_of(reply) == self._transaction:
                 return None if library.umad_status(buffer) else reply_data(request, reply)
         return None

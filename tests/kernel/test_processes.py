@@ -75,7 +75,7 @@ def test_a_link_in_a_jobs_own_root_is_not_followed(tree):
 
 def test_an_oversized_host_list_is_dropped_whole_not_cut():
     data = b"SLURM_JOB_NODELIST=" + b"n1," * 30_000 + b"\0UCX_TLS=" + b"x" * 9000 + b"\0"
-    assert processes.parse_environment(data) == {"UCX_TLS": "x" * processes.VALUE_LIMIT}
+    assert processes.parse_environment(data) == {"UCX_TLS": "x" * processes.MOST_VALUE_BYTES}
 
 
 @pytest.mark.parametrize(
