@@ -53,3 +53,15 @@ def test_a_finding_comes_with_its_evidence_and_goes():
 def test_a_jobs_text_cannot_forge_a_line():
     change = JobChange("A\nB", "cause", before="", after="ucx_tls", evidence="UCX_TLS=\n\x1b[2J")
     assert str(change).isprintable()
+
+
+def test_the_pipeline_logs_a_fallback_with_its_figures_and_cause(caplog):
+    caplog.set_level("DEBUG")
+    node = Node()
+    node.job("A", "mpi", OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self").tcp_rate = 100 * MB
+    (cause,) = node.run(10).view("A").state.causes
+    assert [line for line in caplog.messages if line.startswith("job ")] == [
+        "job 'A': verdict idle -> tcp_fallback: "
+        "in 4.1 s of traffic, TCP 1000000000 bytes (heavy for 4.1 s), RDMA 0 to 0 bytes",
+        f"job 'A': cause none -> openmpi_forced_tcp: {cause.evidence!r}",
+    ]
