@@ -47,7 +47,7 @@ def test_twelve_short_steps_on_tcp():
     assert life(node).verdict == "tcp_fallback"
 
 
-def test_a_moment_on_tcp_does_not_speak_for_a_long_job_on_rdma():
+def test_a_moment_on_tcp_does_not_decide_for_a_long_job_on_rdma():
     node = Node()
     step(node, "tcp", 5)
     step(node, "rdma", 300, 10 * GB)
@@ -69,7 +69,7 @@ def test_a_restart_in_a_quiet_phase_reads_what_the_sockets_have_carried(stack, r
     assert (view.state.verdict, view.state.is_partial) == (verdict, True)
 
 
-def test_a_restart_does_not_convict_an_rdma_job_of_its_start_up():
+def test_a_restart_does_not_take_an_rdma_jobs_start_up_for_a_fallback():
     node = Node()
     node.ucx("A")
     node.jobs["A"].tcp_rate = 10 * MB

@@ -73,7 +73,7 @@ def test_13_a_job_that_has_only_opened_the_device_is_caught_within_seconds(neigh
     assert neighbour == "storage" or node.verdict("B") == "rdma"
 
 
-def test_a_light_job_with_listed_pairs_is_cleared_by_them_beside_storage_of_short_packets():
+def test_a_light_job_with_listed_pairs_is_shown_on_rdma_by_them_beside_storage_of_short_packets():
     node = Node()
     node.flow(KERNEL, 5 * GB, message=3000)
     start(node, "verbs", 50 * MB, tcp=MB)
@@ -88,7 +88,7 @@ def test_two_ucx_jobs_are_on_rdma_though_their_bytes_cannot_be_split():
 
 
 @pytest.mark.parametrize(("rdma", "tcp"), [(6 * GB, MB), (0, GB)], ids=["a log stream", "fallen back"])
-def test_another_hidden_jobs_bytes_neither_clear_nor_convict(rdma, tcp):
+def test_another_hidden_jobs_bytes_prove_neither_rdma_nor_a_fallback(rdma, tcp):
     node = Node()
     start(node, "ucx", rdma, tcp)
     node.ucx("B", 2 * GB)
@@ -96,7 +96,7 @@ def test_another_hidden_jobs_bytes_neither_clear_nor_convict(rdma, tcp):
     assert node.view("A").state.unknown_reason == "traffic_unattributable"
 
 
-def test_a_fallen_back_job_is_convicted_some_time_after_the_neighbour_that_masked_it_has_gone():
+def test_a_fallen_back_job_is_caught_some_time_after_the_neighbour_that_masked_it_has_gone():
     node = Node()
     start(node, "ucx", tcp=GB)
     node.ucx("B", 2 * GB)
@@ -241,7 +241,7 @@ def test_26_a_job_too_short_to_be_sustained_is_judged_at_its_end():
 @pytest.mark.parametrize(
     ("storage", "tcp", "verdict"), [(None, MB, "rdma"), (GB, 0, "rdma"), (GB, MB, "unknown")]
 )
-def test_sequence_numbers_that_never_move_convict_nobody(numbers_packets, storage, tcp, verdict):
+def test_sequence_numbers_that_never_move_prove_no_fallback(numbers_packets, storage, tcp, verdict):
     node = Node(numbers_packets=numbers_packets, allows_hiding=False)
     node.adapters[0].are_numbers_live = False
     if storage:
