@@ -2,6 +2,7 @@
 
 import ast
 from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -27,9 +28,14 @@ CLOCKS_AND_THREADS = {"time", "datetime", "threading", "asyncio"}
 INPUT_AND_OUTPUT = {"os", "socket", "subprocess", "pathlib", "logging", "ctypes"}
 
 
+@cache
+def parse(path):
+    return ast.parse(path.read_text())
+
+
 def imports(package):
     for path in (SOURCE / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(parse(path)):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -81,4 +87,14 @@ def test_views_take_only_records_and_constants_from_the_cluster_package():
 def test_no_two_modules_share_a_name():
     """A command's module has the command's name, whatever else has it."""
     names = Counter(path.name for path in SOURCE.rglob("[!_]*.py") if path.parent.name != "cli")
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_two_classes_share_a_public_name():
+    names = Counter(
+        node.name
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(parse(path))
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
     assert [name for name, count in names.items() if count > 1] == []

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.link.congestion import TICK_BYTES
 from ibexporter.analysis.link.traffic import IPOIB_HEADERS
-from ibexporter.demo.flows import SLICE_SECONDS, Flow, FlowKind, Pace, Wire, on_the_wire
+from ibexporter.demo.flows import SLICE_SECONDS, Flow, FlowKind, FlowPace, Wire, on_the_wire
 from ibexporter.kernel import ethtool, mad
 from ibexporter.kernel.rdma_netlink import Creators
 from ibexporter.model import counters
@@ -47,7 +47,7 @@ class RunningFlow:
     flow: Flow
     pid: int
     first_pair: int
-    pace: Pace
+    pace: FlowPace
     rate: Wire = NO_TRAFFIC  # at full pace
     effort: float = 0  # the share of its full pace at which it runs now
     queues: list[float] = field(default_factory=lambda: [0, 0])
@@ -167,7 +167,7 @@ class SimulatedAdapter:
     _next_pair: int = 100
 
     def start(self, flow: Flow, pid: int, chance: random.Random) -> None:
-        self.carrier.flows.append(RunningFlow(flow, pid, self._next_pair, Pace(chance)))
+        self.carrier.flows.append(RunningFlow(flow, pid, self._next_pair, FlowPace(chance)))
         self._next_pair += flow.pairs
 
     def stop(self, is_over: Callable[[Flow], bool]) -> None:

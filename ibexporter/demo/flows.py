@@ -86,7 +86,7 @@ def on_the_wire(flow: Flow, port: PortInfo) -> Wire:
     return Wire((amounts[TX], amounts[RX]), (packets[TX], packets[RX]), (queues[TX], received), retries)
 
 
-class Pace:
+class FlowPace:
     """How hard a flow runs in each slice of time."""
 
     def __init__(self, chance: random.Random) -> None:
