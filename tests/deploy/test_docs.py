@@ -10,7 +10,7 @@ from ibexporter.config import Config
 from ibexporter.metrics import families
 from tests.support.building import PROJECT
 
-PAGES = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
+PAGES = [*(PROJECT / f"{name}.md" for name in ("README", "CONTRIBUTING", "SECURITY")), *PROJECT.glob("docs/*.md")]
 
 
 def read(name):
@@ -57,3 +57,14 @@ def test_every_link_leads_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
                 ], (page, anchor)
+
+
+def test_every_source_file_that_the_developers_pages_name_exists():
+    text = read("CONTRIBUTING.md") + read("docs/development.md")
+    named = set(re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text))
+    found = {
+        "/" + str(path.relative_to(PROJECT))
+        for top in ("ibexporter", "tests", "docs", "grafana", "deploy")
+        for path in (PROJECT / top, *(PROJECT / top).rglob("*"))
+    }
+    assert [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in found)] == []
