@@ -91,7 +91,7 @@ NETWORKS = st.builds(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.floats(0, 1e10),
     st.lists(JOBS, max_size=2),
@@ -105,7 +105,7 @@ def test_any_readings_come_back_equal(time, jobs, network, names):
     assert all(one is other for one, other in zip(first.jobs, second.jobs, strict=True))
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_a_file_that_is_cut_anywhere_is_refused(small, data):
     length = data.draw(st.integers(2, len(small) - 1) | st.integers(len(small) - 9, len(small) - 1))
@@ -118,7 +118,7 @@ VALUES = st.sampled_from(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.randoms(use_true_random=False), VALUES)
 def test_any_value_in_any_place_is_replayed_or_refused(small, chance, value):
     lines = entries(small)

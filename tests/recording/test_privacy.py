@@ -93,7 +93,7 @@ def test_nothing_that_was_planted_is_in_the_file():
     observe_node = node.observe
     node.observe = lambda seconds: replace(observe_node(seconds), sources=errors)
     recording = Recording(node, subnets=(str(SUBNET),), name_templates=("{node}.zorba.example",))
-    node.run(15)
+    node.run(25)
     original = recording.finish()
 
     copy = anonymous(original)
