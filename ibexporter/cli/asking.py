@@ -13,7 +13,8 @@ from ibexporter.errors import UsageError
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.views.node.answers import Answer, Question, answer
 
-PATIENCE_SECONDS = 10
+# A daemon answers from memory within about a second, so one that takes this long is stuck.
+ANSWER_TIMEOUT_SECONDS = 10
 
 
 def ask_daemon(question: Question, options: Namespace) -> Answer | None:
@@ -33,7 +34,7 @@ def ask_daemon(question: Question, options: Namespace) -> Answer | None:
 def _ask(path: str, question: Question, must_be_there: bool = False) -> Answer | None:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(PATIENCE_SECONDS)
+            connection.settimeout(ANSWER_TIMEOUT_SECONDS)
             connection.connect(path)
             connection.sendall(msgspec.json.encode(question) + b"\n")
             with connection.makefile("rb") as reply:
@@ -47,7 +48,7 @@ def _ask(path: str, question: Question, must_be_there: bool = False) -> Answer |
 
 
 def own_snapshots(options: Namespace) -> Iterator[Snapshot]:
-    """One each second."""
+    """Samples the node each second, for as long as the caller asks for more."""
     from ibexporter.cli.setup import build_setup, start_quiet_logging
     from ibexporter.pipeline import Pipeline
     from ibexporter.sampler.node import NodeSampler

@@ -1,4 +1,4 @@
-"""`ibexporter job [ID]`"""
+"""`ibexporter job [ID]`: prints one job's report, from the daemon, from its own samples or from Prometheus."""
 
 import os
 import sys
@@ -18,7 +18,10 @@ from ibexporter.schedulers import flux
 from ibexporter.views.node import job_report
 from ibexporter.views.node.answers import Answer, JobReport, Question
 
+# With no daemon, a job is watched for ten seconds at most, which trades the user's wait against a slow start.
 MOST_SAMPLES = 11
+# Rates need a few samples, even where the verdict is plain at once.
+LEAST_SAMPLES = 4
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID")
 
 
@@ -27,7 +30,7 @@ def main(options: Namespace) -> int:
     question = Question("job", as_text(job_id)[:256])
     answer = asking.ask_daemon(question, options) or _watch(question, options)
     if not answer.job:
-        from ibexporter.cli import history, report  # slow to import, and seldom needed
+        from ibexporter.cli import history, report  # These are slow to import, and seldom needed.
 
         if not job_id or not history.read_settings(options).url:
             raise NotFound(answer.refusal)
@@ -60,10 +63,9 @@ def with_own_files(report: JobReport) -> JobReport:
 
 def _watch(question: Question, options: Namespace) -> Answer:
     answer = Answer()
-    for count, answer in enumerate(islice(asking.own_answers(question, options), MOST_SAMPLES)):
-        # Rates need a few samples, even where the verdict is plain at once.
-        if not answer.job or (count >= 3 and answer.job.job.state.verdict is not Verdict.IDLE):
+    for count, answer in enumerate(islice(asking.own_answers(question, options), MOST_SAMPLES), start=1):
+        if not answer.job or (count >= LEAST_SAMPLES and answer.job.job.state.verdict is not Verdict.IDLE):
             break
-        if count == 0 and sys.stderr.isatty():
+        if count == 1 and sys.stderr.isatty():
             print("No daemon is running, so this watches the job for a few seconds.", file=sys.stderr)
     return answer

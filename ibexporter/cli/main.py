@@ -29,6 +29,26 @@ COLLECTORS = {
 
 EXIT_CODES = "Exit status: 0 fine, 1 fallback or mixed, 2 bad usage, 3 unknown, 4 no such job or not yours."
 
+# A flag may stand before or after its command, so only the outermost parser has defaults.
+DEFAULTS: dict[str, object] = {
+    "command": "serve",
+    "sysfs": "/sys",
+    "procfs": "/proc",
+    "log_level": "info",
+    "socket": None,
+    "addresses": [],
+    "nodes": 1,
+    "seconds": RECORD_SECONDS,
+    "sort": "fabric",
+    "limit": None,
+    **dict.fromkeys(COLLECTORS, True),
+    **dict.fromkeys(("check", "json", "csv", "once", "fail_on_fallback", "keep_names"), False),
+    **dict.fromkeys(("config_file", "web_config_file", "inspector", "umad", "demo", "output", "html"), ""),
+    **dict.fromkeys(
+        ("prometheus_url", "cluster", "job_id", "since", "until", "at", "group", "node", "array"), ""
+    ),
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -110,14 +130,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="InfiniBand and RoCE metrics per port and per job, with TCP fallback detection. "
         "With no command, runs the daemon.",
     )
-    parser.set_defaults(
-        command="serve", config_file="", sysfs="/sys", procfs="/proc", log_level="info", socket=None, inspector="",
-        umad="", nodes=1, check=False, demo="",
-        addresses=[], web_config_file="", json=False, job_id="", once=False, fail_on_fallback=False, output="",
-        prometheus_url="", cluster="", since="", until="", at="", html="", sort="fabric", group="", node="", array="",
-        limit=None, csv=False, seconds=RECORD_SECONDS, keep_names=False,
-        **dict.fromkeys(COLLECTORS, True),
-    )  # fmt: skip
+    parser.set_defaults(**DEFAULTS)
     parser.add_argument("--version", action="version", version=f"ibexporter {__version__}")
     _add_serving(parser, f":{PORT}")
     _add_sources(parser)
@@ -203,7 +216,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     for stream in ("stdin", "stdout", "stderr"):
-        if getattr(sys, stream) is None:  # it was closed when Python started
+        if getattr(sys, stream) is None:  # The stream was closed when Python started.
             setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         options = build_parser().parse_args(arguments)
@@ -213,8 +226,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ibexporter: {printable(str(error))}", file=sys.stderr)
         return NO_SUCH_JOB if isinstance(error, NotFound) else USAGE_ERROR
     except KeyboardInterrupt:
-        return 130
+        return 130  # A shell reports SIGINT so.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # A shell reports SIGPIPE so.
     return status

@@ -1,4 +1,4 @@
-"""`ibexporter run -- COMMAND`"""
+"""`ibexporter run -- COMMAND`: runs a command, samples it as a job, and prints its report."""
 
 import contextlib
 import logging
@@ -26,7 +26,8 @@ from ibexporter.views.node.answers import report_on
 
 log = logging.getLogger(__name__)
 
-LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+# The kernel reports closed sockets a moment after the command has gone. This delays the exit by as much.
 LAST_EVENTS_SECONDS = 0.2
 
 
@@ -63,24 +64,24 @@ def main(options: Namespace) -> int:
 
     time.sleep(LAST_EVENTS_SECONDS)
     finder.is_running = False
-    sampler.hurry()
+    sampler.read_sockets_next()
     try:
         snapshot = pipeline.sample(time.monotonic())
         job = _outcome(snapshot, name)
         if status == 0 and options.fail_on_fallback and job.life.verdict is Verdict.TCP_FALLBACK:
             status = 1
         job_report.show(report_on(job, snapshot), output, options.json)
-    except Exception as error:  # the command's status must get through
+    except Exception as error:  # The command's status must get through.
         log.error("cannot give the report: %s", error)
         with contextlib.suppress(OSError):
-            output.close()  # or Python would try to write it again as it exits
+            output.close()  # Otherwise Python would try to write it again as it exits.
     return exit_like(status)
 
 
 def _launcher() -> tuple[str, int]:
     """If srun or mpirun has started this as one of its tasks: its name, and the task's number on this node."""
     parent = read_status("/proc", os.getppid())
-    number = next(filter(None, map(os.environ.get, LOCAL_RANKS)), "")
+    number = next(filter(None, map(os.environ.get, LOCAL_RANK_VARIABLES)), "")
     is_task = parent and LAUNCHERS.fullmatch(parent.name) and number.isdecimal()
     return (parent.name, int(number)) if parent and is_task else ("", 0)
 

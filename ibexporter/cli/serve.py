@@ -21,7 +21,7 @@ def main(options: Namespace) -> int:
     if options.check:
         print("The configuration is valid.")
         return 0
-    from ibexporter.serve import daemon  # half of the start-up time, which a check can do without
+    from ibexporter.serve import daemon  # This takes half of the start-up time, which a check can do without.
 
     tcp = [listeners.listen_tcp(address) for address in options.addresses or [f":{PORT}"]]
     unix = listeners.listen_unix(options.socket) if options.socket else None

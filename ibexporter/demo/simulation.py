@@ -1,4 +1,4 @@
-"""A simulated node on a virtual clock."""
+"""A simulated node on a virtual clock. It stands in for the sampler, and its readings go to the real analysis."""
 
 import ipaddress
 import math
@@ -25,10 +25,13 @@ from ibexporter.sampler.timer import Timer
 
 NETWORK = 1
 SUBNET = ipaddress.ip_network("198.51.100.0/24")
-LOCAL, PEER = SUBNET[1].packed, SUBNET[2].packed
+LOCAL = SUBNET[1].packed
+PEER = SUBNET[2].packed
 SERVICE_PID = 1
+# The real sampler reads the slow counters this often by default.
 SWEEP_SECONDS = 15
-TCP_SEGMENT = 1448
+# An Ethernet frame of 1500 bytes carries this much, with TCP timestamps.
+TCP_SEGMENT_BYTES = 1448
 
 VERBS = ("/usr/lib/libibverbs.so.1", "/usr/lib/libmlx5.so.1")
 MPI = ("/opt/ompi/libmpi.so.40", "sm_segment")
@@ -68,25 +71,27 @@ class SimulatedJob:
     def socket(self, seconds: float) -> Socket:
         moved, pid = int(self.tcp_rate * seconds), self.reading.pids[0]
         self.tcp_bytes += moved
-        self.tcp_segments += 2 * round(moved / self.tcp_message * math.ceil(self.tcp_message / TCP_SEGMENT))
+        self.tcp_segments += 2 * round(
+            moved / self.tcp_message * math.ceil(self.tcp_message / TCP_SEGMENT_BYTES)
+        )
         return Socket(
-            pid,
-            pid,
-            0,
-            0,
-            False,
-            LOCAL,
-            40000,
-            PEER,
-            40001,
-            self.tcp_bytes,
-            self.tcp_bytes,
-            self.tcp_segments,
+            cookie=pid,
+            inode=pid,
+            uid=0,
+            cgroup=0,
+            listening=False,
+            local=LOCAL,
+            local_port=40000,
+            remote=PEER,
+            remote_port=40001,
+            sent=self.tcp_bytes,
+            received=self.tcp_bytes,
+            segments=self.tcp_segments,
         )
 
 
 @dataclass
-class _Sampled:
+class _SampledAdapter:
     """An adapter, and what the sampler would keep of it."""
 
     adapter: SimulatedAdapter
@@ -104,7 +109,7 @@ class Simulation:
         self._settings = settings or config.Config()
         self.pipeline = Pipeline(self, self._settings, node)
         self._requests = ReadRequests()
-        self._sampled: list[_Sampled] = []
+        self._sampled: list[_SampledAdapter] = []
         self._pids = count(SERVICE_PID + 1)
         self.chance = random.Random(seed)
         self.now = now
@@ -126,7 +131,7 @@ class Simulation:
 
     def plug_in(self, device: Device, info: PortInfo, link: Link) -> SimulatedAdapter:
         adapter = SimulatedAdapter(device, info, link, Carrier(info, self.now))
-        self._sampled.append(_Sampled(adapter, QueryPolicy(adapter, lambda thread: thread)))
+        self._sampled.append(_SampledAdapter(adapter, QueryPolicy(adapter, lambda thread: thread)))
         return adapter
 
     def unplug(self, adapter: SimulatedAdapter) -> None:
@@ -142,7 +147,7 @@ class Simulation:
         ranks: int = 1,
         adapters: Sequence[SimulatedAdapter] = (),
     ) -> SimulatedJob:
-        """Or, for a job that is running, replaces its ranks. It opens `adapters`, or else all, as NCCL and UCX do."""
+        """A job that is running gets new ranks. They open `adapters`, or else all, as NCCL and UCX do."""
         self.end_job(job_id)
         pid = next(self._pids)
         adapters = adapters or self.adapters
@@ -151,18 +156,18 @@ class Simulation:
             pid,
             "app",
             uid,
-            0,
-            True,
-            NETWORK,
-            (pid,),
-            files if VERBS[0] in runtime.mapped else (),
+            network=NETWORK,
+            sockets=(pid,),
+            devices=files if VERBS[0] in runtime.mapped else (),
             runtime=runtime,
         )
         processes = (rank, *(replace(rank, pid=next(self._pids), sockets=()) for _ in range(ranks - 1)))
         pids = tuple(process.pid for process in processes)
-        self.jobs[job_id] = SimulatedJob(JobReading(job_id, "slurm", 0, uid, user, hints, pids, processes))
-        for adapter in adapters if rank.devices else ():
-            adapter.holders.add(pid)
+        reading = JobReading(job_id, "slurm", uid=uid, user=user, hints=hints, pids=pids, processes=processes)
+        self.jobs[job_id] = SimulatedJob(reading)
+        if rank.devices:
+            for adapter in adapters:
+                adapter.holders.add(pid)
         for sampled in self._sampled:
             sampled.jobs_changed = True
         return self.jobs[job_id]
@@ -174,12 +179,12 @@ class Simulation:
                 adapter.holders -= set(job.reading.pids)
 
     def start_flow(self, flow: Flow, rail: int = 0) -> Flow:
-        owner = flow.owner
-        pid = (
-            self.jobs[owner].reading.pids[0]
-            if isinstance(owner, str)
-            else SERVICE_PID * (owner is Outsider.NO_JOB)
-        )
+        if isinstance(flow.owner, str):
+            pid = self.jobs[flow.owner].reading.pids[0]
+        elif flow.owner is Outsider.NO_JOB:
+            pid = SERVICE_PID
+        else:
+            pid = 0
         self.adapters[rail].start(flow, pid, self.chance)
         return flow
 
@@ -232,7 +237,7 @@ class Simulation:
     def reconfigure(self, config: config.Config) -> None:
         """The simulation keeps the budget that it started with."""
 
-    def _read(self, sampled: _Sampled) -> DeviceReading | None:
+    def _read(self, sampled: _SampledAdapter) -> DeviceReading | None:
         """A reading that takes longer than a sample is handed in late."""
         adapter, watches = sampled.adapter, self._requests.watches
         if not sampled.unfinished:

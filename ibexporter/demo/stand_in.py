@@ -67,8 +67,9 @@ class DemoSampler(Simulation):
         for job_id, template in due.items():
             if job_id not in self.jobs:
                 self._start(job_id, template)
-            for flow in self._flows[job_id] if seconds >= template.stalls else ():
-                flow.sends = flow.receives = 0
+            if seconds >= template.stalls:
+                for flow in self._flows[job_id]:
+                    flow.sends = flow.receives = 0
         self._ipoib.sends = self._ipoib.receives = sum(job.tcp_rate for job in self.jobs.values())
         return readings
 
@@ -99,10 +100,8 @@ class DemoSampler(Simulation):
         hints = Hints(count, (names,), template.name, "simulated", "gpu")
         job = self.start_job(job_id, runtime, hints, 2000 + index, f"user{index}", template.ranks)
         job.tcp_rate = template.tcp_rate
-        rate, kind = (
-            template.rate_on(self._index, self._cluster_size),
-            FlowKind.HIDDEN if can_hide(runtime) else FlowKind.CONNECTED,
-        )
+        rate = template.rate_on(self._index, self._cluster_size)
+        kind = FlowKind.HIDDEN if can_hide(runtime) else FlowKind.CONNECTED
         self._flows[job_id] = [
             self.start_flow(
                 Flow(
@@ -110,7 +109,7 @@ class DemoSampler(Simulation):
                     rate,
                     rate,
                     kind,
-                    8,
+                    pairs=8,
                     jitter=template.jitter,
                     lane=template.lane,
                     held_up=template.held_up,

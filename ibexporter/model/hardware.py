@@ -9,12 +9,20 @@ from ibexporter.model.counters import Counter
 from ibexporter.model.records import MaybePair, Record
 from ibexporter.model.usage import Queries, Usage
 
-DOWN, INIT, ARMED, ACTIVE = 1, 2, 3, 4
+# A port's states have the kernel's numbers.
+DOWN = 1
+INIT = 2
+ARMED = 3
+ACTIVE = 4
+# InfiniBand and RoCE allow no larger payload in a packet, in bytes.
 LARGEST_MTU = 4096
+# Only this many slots of a GID table are read, since each is a file and the table may have hundreds.
 GID_SLOTS = 16
-INFINIBAND_HEADERS = 24
-# The two parts of a partition key.
-FULL_MEMBER, PARTITION = 0x8000, 0x7FFF
+# The counters include each packet's local route header (8), transport header (12) and invariant checksum (4).
+INFINIBAND_HEADER_BYTES = 24
+# These masks give the two parts of a partition key.
+FULL_MEMBER = 0x8000
+PARTITION = 0x7FFF
 
 
 class Pcie(Record, frozen=True):
@@ -87,7 +95,7 @@ class PortInfo(Record, frozen=True):
     netdevs: tuple[str, ...] = ()
     has_ip_gid: bool = False
     mtu: int = LARGEST_MTU  # an upper bound, where the port does not say
-    headers: int = INFINIBAND_HEADERS  # what the counters add to each packet's payload
+    headers: int = INFINIBAND_HEADER_BYTES  # what the counters add to each packet's payload
     gids: tuple[Gid, ...] = ()  # on RoCE: those of the first slots that are filled
     hidden_mtu: int = 0  # where libraries that bypass verbs can send larger packets
     refresh_seconds: float = 0  # where the adapter updates its byte counters only so often
@@ -139,7 +147,7 @@ class Ipoib(NamedTuple):
 
 
 class Glances(Record, frozen=True):
-    """A port's byte counters, between two readings."""
+    """The byte counters of a port are polled between two readings, and this holds what each poll gave."""
 
     times: Sequence[float] = ()
     durations: Sequence[float] = ()

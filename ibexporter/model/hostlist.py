@@ -7,10 +7,12 @@ from math import prod
 _TERM = re.compile(r"(?:[^,\s\[\]]|\[[0-9,-]*\])+")
 _PART = re.compile(r"\[([0-9,-]*)\]|([^\[]+)")
 _RANGE = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
+# Matching takes exponential time in the number of brackets in one name, and a job writes its own list.
 MOST_DIMENSIONS = 4
-LONGEST_NAME = 253
+# DNS allows no longer name.
+LONGEST_NAME_CHARACTERS = 253
 
-# The first and last number, and the width that numbers are padded to.
+# Each range has its first and last number, and the width that numbers are padded to.
 Ranges = list[tuple[int, int, int]]
 
 
@@ -53,7 +55,9 @@ class HostList:
 
     def __contains__(self, name: str) -> bool:
         """Whether a host name without its domain is in the list."""
-        return name in self._names or any(_matches(name[:LONGEST_NAME], parts) for parts in self._patterns)
+        return name in self._names or any(
+            _matches(name[:LONGEST_NAME_CHARACTERS], parts) for parts in self._patterns
+        )
 
     @property
     def size(self) -> int:

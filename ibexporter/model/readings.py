@@ -30,7 +30,7 @@ class OwnProcess(Record, frozen=True):
 class Readings(Record, frozen=True):
     time: float  # monotonic
     wall_time: float
-    devices: Sequence[DeviceReading] = ()  # those read since the last observation
+    devices: Sequence[DeviceReading] = ()  # those read since the last sample
     present: frozenset[str] = frozenset()  # every device there is, read or not
     jobs: Sequence[JobReading] = ()
     outsiders: Mapping[int, Runtime] = {}  # those that could be read

@@ -5,7 +5,8 @@ import msgspec
 # Pairs of values are always (transmitted, received).
 Pair = tuple[int, int]
 MaybePair = tuple[int | None, int | None]
-TX, RX = 0, 1
+TX = 0
+RX = 1
 DIRECTIONS = ("transmitted", "received")
 
 

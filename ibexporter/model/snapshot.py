@@ -188,7 +188,6 @@ class JobView(Record, frozen=True):
     tcp: tuple[TcpBytes, ...] = ()
     peers: tuple[str, ...] = ()  # the first few
     link_errors: tuple[tuple[PortId, str, int], ...] = ()
-    # Its highest rate in either direction, and the link's rate.
     # Each port has the job's highest rate, the link's stated rate and the link's data rate.
     peaks: tuple[tuple[PortId, float, float, float], ...] = ()
     port_problems: tuple[tuple[PortId, str, float], ...] = ()  # and their seconds

@@ -5,10 +5,15 @@ from enum import Enum
 
 from ibexporter.model.records import Pair, Record
 
-RTR, RTS, SQD = 2, 3, 4
+# A queue pair can move data in these states, which have the kernel's numbers.
+RTR = 2
+RTS = 3
+SQD = 4
 QUEUE_PAIR_STATES = dict(enumerate(("RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR")))
+# A packet sequence number has 24 bits.
 SEQUENCE_RANGE = 1 << 24
-# Bytes wait this long at most for the queries that would tell whose they are.
+# Bytes wait this many seconds at most for the queries that would tell whose they are. A longer wait would
+# attribute more of them on a crowded device, and show them later.
 LONGEST_WAIT = 120
 
 
@@ -71,11 +76,13 @@ class Watch(Record, frozen=True):
     """Whose queue pairs the analysis wants queried on a device."""
 
     processes: Mapping[int, Owner] = {}
-    kernel: bool = False
+    kernel: bool = False  # The kernel's own queue pairs are wanted too.
     # Nobody else can move bytes, so even a query of no queue pair tells something.
     is_everyone: bool = False
-    hurry: bool = False
-    wants_states: bool = False  # of every queue pair, because a job may be stuck
+    hurry: bool = (
+        False  # A round of queries is wanted as soon as the port moves bytes, and not only when due.
+    )
+    wants_states: bool = False  # A job may be stuck, so every queue pair's state is wanted.
 
     def __bool__(self) -> bool:
         return bool(self.processes) or self.kernel
@@ -91,7 +98,10 @@ class Watch(Record, frozen=True):
 
     @property
     def owners(self) -> set[Owner]:
-        return {*self.processes.values(), *[Outsider.KERNEL] * self.kernel}
+        owners = set(self.processes.values())
+        if self.kernel:
+            owners.add(Outsider.KERNEL)
+        return owners
 
 
 class Batch(Record, frozen=True):

@@ -1,4 +1,4 @@
-"""Verdicts, and which of them speaks for a whole life."""
+"""The verdicts, and how one is chosen for a job that has had several."""
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
@@ -14,7 +14,7 @@ class Verdict(StrEnum):
     UNKNOWN = "unknown"
 
 
-# The first of these that held for a real share of the job's traffic speaks for it.
+# These are in order of severity. A job gets the first that held for more than `REAL_PART` of its traffic's time.
 GRAVITY = (
     Verdict.TCP_FALLBACK,
     Verdict.MIXED,
@@ -24,6 +24,7 @@ GRAVITY = (
     Verdict.LOCAL_ONLY,
     Verdict.IDLE,
 )
+# This share trades missing a short fallback against blaming a job for TCP at its start.
 REAL_PART = 0.1
 
 
@@ -32,5 +33,5 @@ def gravest(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def overall(seconds: Mapping[Verdict, float]) -> Verdict:
-    judged = sum(seconds.get(verdict, 0) for verdict in GRAVITY[: GRAVITY.index(Verdict.UNKNOWN)])
-    return gravest(verdict for verdict, time in seconds.items() if time > REAL_PART * judged)
+    traffic_seconds = sum(seconds.get(verdict, 0) for verdict in GRAVITY[: GRAVITY.index(Verdict.UNKNOWN)])
+    return gravest(verdict for verdict, time in seconds.items() if time > REAL_PART * traffic_seconds)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from ibexporter.model.records import Record
 
-TICKS_PER_SECOND = 100  # in which a process's start is given
-# Between two readings of a quiet job's activity: several fit into the shortest stall that is inferred.
+# procfs gives a process's start and its CPU time in these ticks.
+TICKS_PER_SECOND = 100
+# A quiet job's activity is read this often, so that several readings fit into the shortest stall that is inferred.
 ACTIVITY_SECONDS = 15
 
 
@@ -92,6 +93,7 @@ class Hints(Record, frozen=True):
 
 
 def count(text: str) -> int | None:
+    """Parses a positive number from a job's environment, and gives None for any other text."""
     return int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
 
 

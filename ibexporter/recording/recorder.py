@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from ibexporter.config import Config
-from ibexporter.errors import UsageError
 from ibexporter.model.readings import Pace, Readings, ReadRequests
 from ibexporter.model.workload import JobReading
 from ibexporter.pipeline import Sampler
@@ -18,7 +17,7 @@ class Recorder:
         self._uid = uid
         self._placeholders: dict[str, JobReading] = {}
         # The sampling loop carries on after an exception, so the caller must look here.
-        self.failure: OSError | UsageError | None = None
+        self.failure: Exception | None = None
 
     def read(self, now: float, requests: ReadRequests) -> Readings:
         readings = self._sampler.read(now, requests)
@@ -28,7 +27,7 @@ class Recorder:
         if not self.failure and not self._writer.is_full:
             try:
                 self._writer.add(readings)
-            except (OSError, UsageError) as error:
+            except Exception as error:
                 self.failure = error
         return readings
 

@@ -51,7 +51,7 @@ class SamplingLoop:
         self._needed_at = needed_at
         self._new_configs: deque[Config] = deque(maxlen=1)
         self._pollers = Workers()  # A glance can hang, like any read.
-        self._alarm = threading.Event()
+        self._wake_up = threading.Event()
         self._rest: object = None  # Each rest has its own token, by which a late glance sees that it is over.
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
@@ -59,16 +59,16 @@ class SamplingLoop:
     def start(self) -> None:
         self._thread.start()
 
-    def hurry(self) -> None:
-        self._alarm.set()
+    def sample_now(self) -> None:
+        self._wake_up.set()
 
     def reconfigure(self, config: Config) -> None:
         self._new_configs.append(config)
-        self._alarm.set()
+        self._wake_up.set()
 
     def stop(self, timeout_seconds: float | None = STOP_TIMEOUT_SECONDS) -> None:
         self._is_stopping = True
-        self._alarm.set()
+        self._wake_up.set()
         self._thread.join(timeout_seconds)
         self._pollers.close()
 
@@ -76,36 +76,36 @@ class SamplingLoop:
         due = time.monotonic()
         while not self._is_stopping:
             now = time.monotonic()
-            # Counting from when it was due keeps the beat steady.
-            beat = due if 0 <= now - due < SHORTEST_PAUSE_SECONDS / 2 else now
+            # Counting from when it was due keeps the samples evenly spaced.
+            start = due if 0 <= now - due < SHORTEST_PAUSE_SECONDS / 2 else now
             try:
                 if self._new_configs:
                     self._config = self._new_configs.pop()
                     self._pipeline.reconfigure(self._config)
                 self._publish(self._pipeline.sample(now))
-                due = min(beat + self._pipeline.pace.seconds, self._needed_at())
+                due = min(start + self._pipeline.pace.seconds, self._needed_at())
             except Exception:
                 log.exception("sampling failed")
                 due = now
-            due = max(due, beat + SHORTEST_PAUSE_SECONDS, time.monotonic() + SHORTEST_PAUSE_SECONDS / 4)
-            self._rest_between(beat, due)
+            due = max(due, start + SHORTEST_PAUSE_SECONDS, time.monotonic() + SHORTEST_PAUSE_SECONDS / 4)
+            self._rest_between(start, due)
 
     def _rest_between(self, start: float, end: float) -> None:
-        self._alarm.clear()
+        self._wake_up.clear()
         if self._is_stopping or self._new_configs:
             return
         self._rest = rest = object()
-        each_second = round(1 / self._config.sampling.traffic_seconds)
-        steps = round(end - start) * each_second
+        glances_per_second = round(1 / self._config.sampling.traffic_seconds)
+        steps = round(end - start) * glances_per_second
         if steps > 1:
             times = [start + (end - start) * step / steps for step in range(1, steps)]
-            glances = partial(self._glance, rest, times, each_second)
+            glances = partial(self._glance, rest, times, glances_per_second)
             self._pollers.start(Source("glances"), glances, start)
             self._pollers.run_unwatched()
-        self._alarm.wait(end - time.monotonic())
+        self._wake_up.wait(end - time.monotonic())
         self._rest = None
 
-    def _glance(self, rest: object, times: list[float], each_second: int) -> None:
+    def _glance(self, rest: object, times: list[float], glances_per_second: int) -> None:
         step = times[1] - times[0] if len(times) > 1 else SHORTEST_PAUSE_SECONDS
         for number, at in enumerate(times, start=1):
             if (wait := at - time.monotonic()) < -step / 2:
@@ -113,8 +113,9 @@ class SamplingLoop:
             time.sleep(max(wait, 0))
             if self._rest is not rest:
                 return
-            is_checked = not number % each_second
+            # Once a second, a glance also checks whether the jobs or the devices' users have changed.
+            is_checked = number % glances_per_second == 0
             if is_checked and self._pipeline.has_news(at):
-                self._alarm.set()
+                self._wake_up.set()
                 return
             self._pipeline.glance(is_checked)

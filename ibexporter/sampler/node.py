@@ -166,7 +166,7 @@ class NodeSampler:
             process=self._own_process.read(),
         )
 
-    def hurry(self) -> None:
+    def read_sockets_next(self) -> None:
         """Has the next sample read the sockets, however many there are."""
         self._sockets.hurry()
 

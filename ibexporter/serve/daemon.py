@@ -29,22 +29,25 @@ from ibexporter.views.node.recent_rates import RecentRates
 
 log = logging.getLogger(__name__)
 
-# How often systemd's watchdog is told that all is well, and how often the web configuration is looked at.
-WATCHDOG_SECONDS, SECURITY_SECONDS = 30, 5
-# A request that finds the snapshot old waits this long at most for a new one.
-SAMPLE_PATIENCE = 1
+# systemd's watchdog is told this often that all is well, which is three times within the unit's WatchdogSec.
+WATCHDOG_SECONDS = 30
+# The web configuration is looked at this often, so that a changed password or certificate soon takes effect.
+SECURITY_SECONDS = 5
+# A request that finds the snapshot old waits this long at most for a new one, which is far below a scrape's timeout.
+SAMPLE_TIMEOUT_SECONDS = 1
+# This is ample for a node's counters, and the hard limit may be unlimited.
 MOST_DESCRIPTORS = 65536
 # A sample makes thousands of objects and next to no cycles, so Python's usual 700 would search them in vain.
-GARBAGE_THRESHOLD = 20_000
+GARBAGE_THRESHOLD_OBJECTS = 20_000
 
 
 def run(daemons: Sequence["Daemon"], load_config: Callable[[], Config]) -> None:
-    """Only the demo has more than one."""
+    """Serves until SIGTERM or SIGINT, and reloads on SIGHUP. Only the demo has more than one daemon."""
     # Each counter keeps a descriptor open.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_DESCRIPTORS)), hard))
-    gc.freeze()  # imported modules need never be searched for garbage
-    gc.set_threshold(GARBAGE_THRESHOLD)
+    gc.freeze()  # Imported modules need never be searched for garbage.
+    gc.set_threshold(GARBAGE_THRESHOLD_OBJECTS)
 
     def reload() -> None:
         try:
@@ -88,7 +91,7 @@ class Daemon:
         self._devices: list[str] | None = None
 
     def recall(self, snapshots: Iterable[Snapshot]) -> None:
-        """From before it was started."""
+        """Fills the page's plots with snapshots from before the daemon was started."""
         for snapshot in snapshots:
             self._plot(snapshot, pause_seconds=1)
 
@@ -97,7 +100,7 @@ class Daemon:
         self._last_plotted = snapshot
 
     def reconfigure(self, config: Config | None) -> None:
-        """None stands for one that was refused."""
+        """None stands for a configuration that was refused."""
         self._has_refused_config = not config
         if config:
             self._store.show_labels(config.jobs.labels)
@@ -109,10 +112,10 @@ class Daemon:
         # Until there is something to serve, clients wait in the listeners' queues.
         starting = [asyncio.create_task(event.wait()) for event in (sampled, stopping)]
         await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
-        http = HttpServer(self._store, self._freshen, self._recent_rates, self._security)
+        http = HttpServer(self._store, self._sample_if_old, self._recent_rates, self._security)
         http.start(tcp)
         socket_path = unix.getsockname() if unix else ""
-        local = await LocalServer(self._store, self._freshen).start(unix) if unix else None
+        local = await LocalServer(self._store, self._sample_if_old).start(unix) if unix else None
         scheme = "https" if self._security and self._security.context else "http"
         for listener in tcp:
             log.info(
@@ -120,10 +123,10 @@ class Daemon:
             )
         _notify_systemd("READY=1")
 
-        housekeeping = asyncio.create_task(self._keep_house(http))
+        timers = asyncio.create_task(self._run_timers(http))
         await stopping.wait()
         _notify_systemd("STOPPING=1")
-        housekeeping.cancel()
+        timers.cancel()
         if local:
             local.close()
             with contextlib.suppress(OSError):
@@ -138,22 +141,22 @@ class Daemon:
         self._on_next_sample = partial(asyncio.get_running_loop().call_soon_threadsafe, self._sampled.set)
         return self._sampled
 
-    async def _freshen(self) -> None:
+    async def _sample_if_old(self) -> None:
         if self._store.age <= FRESH_SECONDS:
             return
         sampled = self._next_sample()
-        if self._store.age > FRESH_SECONDS:  # or one has come just now
-            self._sampling.hurry()
+        if self._store.age > FRESH_SECONDS:  # A sample may have come since the first look.
+            self._sampling.sample_now()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(SAMPLE_PATIENCE):
+                async with asyncio.timeout(SAMPLE_TIMEOUT_SECONDS):
                     await sampled.wait()
 
-    async def _keep_house(self, http: HttpServer) -> None:
+    async def _run_timers(self, http: HttpServer) -> None:
         while True:
             await asyncio.sleep(SECURITY_SECONDS if self._security else WATCHDOG_SECONDS)
             if self._store.age < UNHEALTHY_SECONDS:
                 _notify_systemd("WATCHDOG=1")
-            with contextlib.suppress(RuntimeError):  # at the limit on threads
+            with contextlib.suppress(RuntimeError):  # No thread can start at the limit on threads.
                 changed = await asyncio.to_thread(self._security.refresh) if self._security else False
                 if changed:
                     http.drop_connections()
@@ -164,17 +167,19 @@ class Daemon:
         self._store.publish(
             replace(snapshot, has_refused_config=True) if self._has_refused_config else snapshot
         )
-        self._announce(snapshot)
+        self._log_events(snapshot)
         if wake := self._on_next_sample:
             self._on_next_sample = None
             wake()
 
-    def _announce(self, snapshot: Snapshot) -> None:
+    def _log_events(self, snapshot: Snapshot) -> None:
         devices = [device.name for device in snapshot.devices]
         if devices != self._devices:
             self._devices = devices
-            found = "simulated devices" if snapshot.simulated else "RDMA devices"
-            log.info(f"{found}: %s" if devices else "found no RDMA adapter%s", ", ".join(devices))
+            if devices:
+                log.info("%s devices: %s", "simulated" if snapshot.simulated else "RDMA", ", ".join(devices))
+            else:
+                log.info("found no RDMA adapter")
         for job in self._pipeline.finished:
             log.info("job ended %s", json.dumps(_summary(job, self._store.job_labels)))
 

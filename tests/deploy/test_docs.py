@@ -10,7 +10,10 @@ from ibexporter.config import Config
 from ibexporter.metrics import families
 from tests.support.building import PROJECT
 
-PAGES = [*(PROJECT / f"{name}.md" for name in ("README", "CONTRIBUTING", "SECURITY")), *PROJECT.glob("docs/*.md")]
+PAGES = [
+    *(PROJECT / f"{name}.md" for name in ("README", "CONTRIBUTING", "SECURITY")),
+    *PROJECT.glob("docs/*.md"),
+]
 
 
 def read(name):
