@@ -4,9 +4,14 @@ import math
 
 import pytest
 
+from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.rdma.ledger import PortLedger
+from ibexporter.model.snapshot import Finding, JobState
+from ibexporter.model.verdicts import Verdict
 from tests.support.simulation import GB, MB, Node
+
+CAUSE = Finding("undetermined", evidence="", fix="", actor="user")
 
 
 def test_an_exception_at_one_port_loses_none_of_the_bytes_of_the_port_before(monkeypatch):
@@ -88,3 +93,12 @@ def test_a_long_list_of_steps_drops_the_mildest_and_keeps_a_fallback():
         node.tick()
     life = node.view("A").life
     assert (len(life.steps), life.steps_left_out, life.steps[0].verdict) == (101, 2, "tcp_fallback")
+
+
+@pytest.mark.parametrize(("ended", "causes"), [(False, (CAUSE,)), (True, ())])
+def test_a_fallback_that_has_had_no_time_yet_counts_with_its_cause_only_while_the_job_runs(ended, causes):
+    lifetime = Lifetime()
+    lifetime.count(100, Verdict.RDMA, (), is_deciding=False)
+    state = JobState("A", "slurm", 0, ended=ended, verdict=Verdict.TCP_FALLBACK, causes=(CAUSE,))
+    life = lifetime.life(state, 0, 0)
+    assert (life.verdict, life.causes) == ("rdma" if ended else "tcp_fallback", causes)

@@ -110,3 +110,20 @@ def test_storage_is_a_noisy_neighbour_only_when_it_is_anothers(writer, findings)
     node.flow(KERNEL, 42 * GB, pairs=16)
     node.jobs[writer].io_rate = 42 * GB
     assert ever(node, 120) == findings
+
+
+@pytest.mark.parametrize(("tcp_rate", "findings"), [(400, {"stalled"}), (600, set())])
+def test_keep_alives_hide_no_stall_but_light_messages_do(tcp_rate, findings):
+    """The limit is 1000 bytes a second in both directions together."""
+    node = Node()
+    gone_quiet(node, tcp_rate=tcp_rate)
+    assert ever(node, 120) == findings
+
+
+def test_ranks_that_are_seen_asleep_but_use_their_cores_are_stalled():
+    node = Node()
+    gone_quiet(node, state="S")
+    for _ in range(120):
+        node.jobs["A"].cpu_seconds += 0.9
+        node.tick()
+    assert node.view("A").state.findings == ("stalled",)

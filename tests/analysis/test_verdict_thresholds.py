@@ -158,3 +158,18 @@ def test_heavy_tcp_asks_for_quick_samples_and_then_for_queries():
     job.run(1, MB)
     asked = [(job.tracker.is_close_to_verdict, job.tracker.wants_proof) for s in (3, 1, 25, 1) if job.run(s)]
     assert asked == [(True, True), (False, True), (False, True), (False, False)]
+
+
+@pytest.mark.parametrize(("pending", "is_decided"), [(4 * MB, True), (6 * MB, False)])
+def test_tcp_waits_only_for_undecided_bytes_that_are_a_twentieth_of_it(pending, is_decided):
+    tracker = VerdictTracker()
+    tracker.add_tcp(101, 1, Exchange(100 * MB), Exchange())
+    assert tracker.decide(pending, 100, RESOURCES) == is_decided
+
+
+def test_rdma_that_reaches_past_the_undecided_time_counts_in_proportion():
+    tracker = VerdictTracker()
+    tracker.add_rdma(RdmaUse(100, 110, 50 * MB, 50 * MB, 50 * MB))
+    tracker.add_tcp(103, 3, Exchange(), Exchange())
+    tracker.decide(MB, 103, RESOURCES)
+    assert tracker.figures.least_rdma_bytes == pytest.approx(15 * MB)
