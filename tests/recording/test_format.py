@@ -182,11 +182,17 @@ def test_a_field_may_be_added_or_left_out(small):
     [
         ("version-1-simulated.rec", "100", "rdma", []),
         ("version-1-simulated.rec", "101", "tcp_fallback", ["nccl_ib_disabled"]),
+        ("version-1-lab.rec", "1", "tcp_fallback", ["openmpi_forced_tcp", "low_memlock"]),
     ],
 )
 def test_a_kept_recording_still_gives_its_verdict(name, job_id, verdict, causes):
     life = play((KEPT / name).read_bytes()).reports[job_id].job.life
-    assert (life.verdict, [cause.code for cause in life.causes][: len(causes)]) == (verdict, causes)
+    assert (life.verdict, [cause.code for cause in life.causes]) == (verdict, causes)
+
+
+def test_the_kept_lab_recording_gives_the_bytes_that_the_live_daemon_counted():
+    job = play((KEPT / "version-1-lab.rec").read_bytes()).reports["1"].job
+    assert sum(sum(row.bytes) for row in job.tcp if row.peer == "job") == 816_663_604
 
 
 @pytest.mark.parametrize("path", sorted(KEPT.glob("*.rec")), ids=lambda path: path.name)
