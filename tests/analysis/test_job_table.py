@@ -3,12 +3,15 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.rdma.ledger import PortLedger
+from ibexporter.model.hardware import DOWN
 from ibexporter.model.snapshot import Finding, JobState
 from ibexporter.model.verdicts import Verdict
+from ibexporter.model.workload import Hints, Runtime
 from tests.support.simulation import GB, MB, Node
 
 CAUSE = Finding("undetermined", evidence="", fix="", actor="user")
@@ -102,3 +105,31 @@ def test_a_fallback_that_has_had_no_time_yet_counts_with_its_cause_only_while_th
     state = JobState("A", "slurm", 0, ended=ended, verdict=Verdict.TCP_FALLBACK, causes=(CAUSE,))
     life = lifetime.life(state, 0, 0)
     assert (life.verdict, life.causes) == ("rdma" if ended else "tcp_fallback", causes)
+
+
+def test_a_job_that_is_requeued_between_two_samples_starts_with_no_verdict():
+    node = Node()
+    job = node.job("A", "mpi")
+    job.tcp_rate = 100 * MB
+    assert node.run(6).verdict("A") == "tcp_fallback"
+    job.tcp_rate, job.reading = 0, replace(job.reading, run=job.reading.run + 1)
+    assert node.run(1).verdict("A") == "idle"
+
+
+def test_a_link_that_fails_before_the_fallback_is_the_cause_if_the_start_showed_none():
+    node = Node()
+    job = node.job("A", "verbs")
+    node.run(2)
+    node.adapters[0].link = replace(node.adapters[0].link, state=DOWN)
+    job.tcp_rate = 100 * MB
+    assert node.run(20).view("A").state.causes[0].code == "no_active_port"
+
+
+def test_tcp_by_design_names_a_faster_choice():
+    node = Node()
+    runtime = Runtime(
+        {}, ("/opt/torch/libtorch_cpu.so", "/opt/torch/libnccl.so.2"), threads=("gloo_tcp_loop",)
+    )
+    node.start_job("A", runtime, Hints(2, ("gpu[01-02]",))).tcp_rate = 100 * MB
+    state = node.run(10).view("A").state
+    assert (state.verdict, [cause.code for cause in state.causes]) == ("tcp_by_design", ["gloo_backend"])
