@@ -127,3 +127,11 @@ def test_ranks_that_are_seen_asleep_but_use_their_cores_are_stalled():
         node.jobs["A"].cpu_seconds += 0.9
         node.tick()
     assert node.view("A").state.findings == ("stalled",)
+
+
+def test_ranks_that_set_up_rdma_and_only_meet_over_tcp_have_failed_to_connect():
+    node = Node()
+    node.flow("A", 0)
+    node.jobs["A"].tcp_rate = 10_000
+    node.run(3).jobs["A"].tcp_rate = 0
+    assert ever(node, 400) == {"never_connected"}

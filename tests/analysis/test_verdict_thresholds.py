@@ -173,3 +173,7 @@ def test_rdma_that_reaches_past_the_undecided_time_counts_in_proportion():
     tracker.add_tcp(103, 3, Exchange(), Exchange())
     tracker.decide(MB, 103, RESOURCES)
     assert tracker.figures.least_rdma_bytes == pytest.approx(15 * MB)
+
+
+def test_a_trickle_of_possible_rdma_is_quiet_time_however_far_apart_the_samples():
+    assert Job().run(60, possible=12_700, every=5) == "idle"
