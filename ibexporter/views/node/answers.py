@@ -1,4 +1,7 @@
-"""Answers a command's question from a snapshot, with only what the caller may see."""
+"""Answers a command's question from a snapshot, with only what the caller may see.
+
+The commands `job`, `top` and `doctor` send a `Question` to the daemon's Unix socket, and get an `Answer` back.
+"""
 
 import socket
 from typing import Literal
@@ -21,14 +24,14 @@ class JobReport(Record, frozen=True):
     node: str
     simulated: bool
     job: JobView
-    ports: tuple[PortState, ...]  # those that it has used
+    ports: tuple[PortState, ...]  # The job has, or may have, moved bytes on these.
 
 
 class NodeReport(Record, frozen=True):
     ports: tuple[PortState, ...]
     sources: tuple[SourceStatus, ...]
-    unrecognised: dict[str, int]
-    unknown_reasons: tuple[str, ...]
+    unrecognised: dict[str, int]  # This counts, by scheduler, the processes whose job could not be found.
+    unknown_reasons: tuple[str, ...]  # These say why running jobs have the verdict `unknown`.
 
 
 class Answer(Record, frozen=True, omit_defaults=True):
@@ -45,6 +48,7 @@ def answer(
     shown_labels: tuple[str, ...] = (),
     age: float = 0,
 ) -> Answer:
+    """`shown_labels` are the job labels that the site has made public, and `age` is the snapshot's, in seconds."""
     if question.about == "overview":
         return Answer(
             overview=overview.summarise(snapshot, ("user", "name") if caller_uid == 0 else shown_labels, age)
@@ -71,9 +75,10 @@ def _about_job(job_id: str, snapshot: Snapshot, caller_uid: int) -> Answer:
     else:
         matches = [job for job in snapshot.jobs if job.state.id == job_id]
         if matches and matches[0].state.uid is None and caller_uid != 0:
-            # None of the job's processes has been read, so its user is unknown and it holds nothing private.
+            # None of the job's processes has been read, so its user is unknown. Only its peers' addresses are private.
             return Answer(job=report_on(replace(matches[0], peers=()), snapshot))
-        # A job can claim any array ID, so that counts only among the caller's own.
+        # An array ID comes from the job's own environment, so it counts only among the jobs that the caller may see.
+        # PBS users leave out the server's name, as in 123 for 123.server.
         matches = matches or [
             job for job in visible if job_id in (job.state.hints.array_id, job.state.id.partition(".")[0])
         ]
