@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ibexporter.analysis.link.deltas import CounterTracker
 from ibexporter.analysis.link.health import NOTICES
 from ibexporter.analysis.link.history import PortHistory
+from ibexporter.analysis.link.loads import WINDOW_SECONDS, Count, Loads
 from ibexporter.kernel import drivers
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.sampler.ports.port_files import TrafficFiles
@@ -255,3 +256,11 @@ def test_a_slow_receiver_is_not_loss(module, names, losses, not_ready):
     assert interval.retries == 10 * len(files)
     history.update(*read(60, risen))
     assert (history.retry_rate, history.not_ready_rate) == (0, 0)
+
+
+def test_an_owners_load_is_of_the_last_window_alone():
+    loads, port = Loads(), PortId("hca0", "1")
+    for now in range(4 * WINDOW_SECONDS):
+        owners = {"steady": (100 * now, 10 * now), "finished": (10**9, 10**9)}
+        found = loads.update(now, {port: Count((0, 0), owners, 0, 0, 0)})
+    assert found[port].owners == {"steady": (100, 10), "finished": (0, 0)}

@@ -1,6 +1,7 @@
 """Ports that are down, gone or slow by design, beside those that are so by a fault."""
 
 import pytest
+from msgspec.structs import replace
 
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.kernel import drivers
@@ -143,3 +144,17 @@ def test_a_job_is_told_of_retries_on_other_drivers(module, name, finding):
     node.slow_counters = lambda adapter: {counter: int(adapter.carrier.total.packets[TX] / 100)}
     node.flow("A", 2 * MB)
     assert [found.code for found in node.run(60).view("A").findings] == [finding]
+
+
+def test_a_dead_second_port_without_counters_causes_no_queries(monkeypatch):
+    node, dead = Node(), PortReading(PortId("hca0", "2"), PortInfo("InfiniBand"), Link(), (None, None))
+    read = node._read
+
+    def with_dead_port(adapter):
+        reading = read(adapter)
+        return replace(reading, ports=(*reading.ports, dead))
+
+    monkeypatch.setattr(node, "_read", with_dead_port)
+    node.flow("A", 100 * MB)
+    node.run(20)
+    assert (node.labels("A"), node.queries) == ({"exclusive"}, 0)

@@ -3,11 +3,15 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
+from argparse import Namespace
 
 import msgspec
 import pytest
 
+from ibexporter.cli import asking
+from ibexporter.errors import UsageError
 from ibexporter.views.node.answers import Question, answer
 from tests.support import daemon
 from tests.support import testbed as net
@@ -135,3 +139,13 @@ def test_top_in_a_terminal_redraws_and_quits(processes, sockets):
     wait_for(lambda: tmux("capture-pane", "-p") != first)
     tmux("send-keys", "q")
     wait_for(lambda: "status 0" in tmux("capture-pane", "-p"))
+
+
+def test_the_socket_of_a_dead_daemon_is_an_error_only_if_it_was_named(sockets, monkeypatch):
+    path = str(sockets / "dead")
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(path)
+    monkeypatch.setattr(asking, "DEFAULT_SOCKET", path)
+    assert asking.ask_daemon(Question("node"), Namespace(socket=None, sysfs="/sys")) is None
+    with pytest.raises(UsageError, match="does not answer"):
+        asking.ask_daemon(Question("node"), Namespace(socket=path, sysfs="/sys"))

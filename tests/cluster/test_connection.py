@@ -1,5 +1,6 @@
 """Finding Prometheus and a job in it, and the one line that each failure gives."""
 
+import base64
 import json
 import shutil
 import time
@@ -173,3 +174,19 @@ def test_a_time_is_understood_or_refused(text):
         assert isinstance(parse_time("--at", text, NOW), float | int)
     except UsageError as error:
         assert "is no time" in str(error)
+
+
+def test_a_user_and_password_in_the_url_are_percent_decoded(processes):
+    seen = []
+
+    class Server(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            seen.append(base64.b64decode(self.headers["Authorization"].removeprefix("Basic ")))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"status": "success"}')
+
+    address = f"http://ops%40site:a%2Fb%25@127.0.0.1:{serve(processes, Server)}"
+    Client(config.Prometheus(address)).ask(Query("up", NOW))
+    assert seen == [b"ops@site:a/b%"]

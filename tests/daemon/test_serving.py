@@ -10,6 +10,8 @@ import zlib
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ibexporter.errors import UsageError
+from ibexporter.listeners import listen_unix
 from ibexporter.metrics.exposition import OPENMETRICS, TEXT, Encoder
 from tests.support import daemon
 from tests.support.daemon import Daemon
@@ -145,3 +147,11 @@ def test_the_demo_has_everything_in_its_first_scrape(processes, sockets):
         ["promtool", "check", "metrics"], input=fetch(f"{running.url}/metrics").read(), capture_output=True
     )
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_file_at_the_sockets_path_is_kept(sockets):
+    path = sockets / "config.yml"
+    path.write_text("kept")
+    with pytest.raises(UsageError, match="Address already in use"):
+        listen_unix(str(path))
+    assert path.read_text() == "kept"

@@ -154,3 +154,12 @@ def test_a_rename_or_a_bond_replaces_devices_and_loses_none(tree, node):
     metrics = node.tick()
     assert metrics.labels(FAMILIES[0], "device") == {"ibp16s0", "mlx5_bond_0"}
     assert not metrics.find("ib_device_lost")
+
+
+def test_a_device_that_is_made_anew_between_two_samples_is_described_anew(tree, node, tmp_path):
+    tree.device()
+    node.tick(times=30)
+    # The old link is kept, so that the new one cannot get its inode.
+    (tree.sys / "class/infiniband/mlx5_0").rename(tmp_path / "old")
+    write(tree.device().device_path, {"fw_ver": "4.5.6"})
+    assert [device.firmware_version for device in node.sample().devices] == ["4.5.6"]

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from ibexporter.analysis.job import profile
 from ibexporter.cli.job import with_own_files
@@ -150,6 +151,8 @@ def test_job_reads_as_the_user_what_the_daemon_could_not(tree, node, tmp_path):
     job = JobView(JobState("1", "slurm", 0, os.getuid()), life, incomplete_setup=case)
     sent = msgspec.json.decode(msgspec.json.encode(JobReport("n1", False, job, ())), type=JobReport)
     assert (life.causes[0].inferred, with_own_files(sent).job.life.causes[0].code) == (True, "ucx_forced_tcp")
+    others = replace(sent, job=replace(job, state=replace(job.state, uid=os.getuid() + 1)))
+    assert with_own_files(others) == others
 
 
 lines = st.binary(max_size=30) | st.builds(

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 from subprocess import PIPE
 
+import msgspec
 import pytest
 
-from ibexporter.inspector.client import HelperUnreachable, Inspector
+from ibexporter.inspector.client import FIRST_READ_BYTES, HelperUnreachable, Inspector
+from ibexporter.inspector.protocol import Reply
 from ibexporter.model.workload import Activity
 from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.workers import Workers
@@ -99,3 +102,18 @@ def test_the_ports_users_are_surveyed_in_a_jobs_first_sample(tree, node):
     tree.slurm_job(1, tree.process(10))
     assert node.tick(5).labels("ib_job_info", "job_id") == {"1"}
     assert surveys == [False, True]
+
+
+def test_a_reply_that_takes_several_reads_arrives_whole(sockets):
+    activities = [Activity(pid, 1, "R", 0) for pid in range(1, 3000)]
+    reply = msgspec.json.encode(Reply(activities=activities))
+    assert len(reply) > FIRST_READ_BYTES
+
+    def answer():
+        with listener.accept()[0] as connection, connection.makefile("rb") as request:
+            request.read()
+            connection.sendall(reply)
+
+    with socket.create_server(str(sockets / "inspector"), family=socket.AF_UNIX) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        assert Inspector("/proc", listener.getsockname()).activities([1]) == activities

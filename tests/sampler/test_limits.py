@@ -13,7 +13,7 @@ from ibexporter.inspector.keys import Subnet
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mad import ALWAYS_ANSWERED
 from ibexporter.kernel.mounts import Root
-from ibexporter.model.workload import JobReading
+from ibexporter.model.workload import JobReading, Process
 from ibexporter.sampler.jobs import inspection, names, sockets
 from ibexporter.sampler.jobs.finder import JobFinder
 from ibexporter.sampler.jobs.outsiders import OutsiderSampler
@@ -164,3 +164,15 @@ def test_only_a_helpers_user_and_group_can_connect_to_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # A socket's path must be short.
     with service.listen("helper.sock", "--path.inspector"):
         assert stat.S_IMODE(os.stat("helper.sock").st_mode) == 0o660
+
+
+def test_a_namespace_is_let_go_soon_after_its_job_has_ended(monkeypatch):
+    monkeypatch.setattr(sockets, "open_sockets", list)
+    monkeypatch.setattr(sockets, "Network", lambda _: SimpleNamespace(read=lambda *_: None, size=0))
+    inspector = SimpleNamespace(open_network=lambda pid: [])
+    sampler = sockets.SocketSampler(SimpleNamespace(live=True), inspector, enabled=True)
+    job = JobReading("1", "slurm", processes=(Process(10, network=7, sockets=(1,)),))
+    sampler.follow([job], 0)
+    sampler.start(InlineWorkers(), 0, has_jobs=True, pause=0)
+    assert 7 in sampler.follow([], 1)
+    assert sampler.follow([], sockets.LINGER_SECONDS) == []
