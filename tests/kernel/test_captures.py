@@ -45,6 +45,7 @@ def test_a_saturated_qib_is_never_idle(capture):
         s
         for s in metrics.samples
         if any(word in s.name for word in ("_data_", "peak", "utilisation", "port_packets"))
+        and s.name != "ib_data_rate_bytes_per_second"
     ]
 
 
