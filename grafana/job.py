@@ -203,7 +203,10 @@ def _traffic() -> list[Any]:
 def _spread(sent: str) -> list[Any]:
     # A port has a series for each attribution. They are added up before anything is averaged.
     of_port = f"sum by (instance, device, port) ({sent})"
-    capacity = f"max by (instance, device, port) (ib_job_link_rate_bytes_per_second{{{JOB}}})"
+    data_rate = (
+        f"ib_job_link_data_rate_bytes_per_second{{{JOB}}} or ib_job_link_rate_bytes_per_second{{{JOB}}}"
+    )
+    capacity = f"max by (instance, device, port) ({data_rate})"
     use = f"{of_port} / {capacity}"
     maybe = f"sum by (instance, device, port) ({rate(f'ib_job_{MAYBE_SENT}', JOB)}) / {capacity}"
     most_use = f"avg by (device, port) ({use} + {maybe} or {use} or {maybe})"

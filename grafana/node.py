@@ -43,12 +43,13 @@ def _ports() -> Any:
     for feature in ("bytes", "lanes"):
         status = labelled(f'ib_port_feature{{{PORTS}, feature="{feature}"}}', feature, "$1", "status")
         rows += f" * on (device, port) group_left ({feature}) {status}"
-    capacity = of_port(f"ib_rate_bytes_per_second{{{PORTS}}}")
+    stated = f"ib_rate_bytes_per_second{{{PORTS}}}"
+    capacity = of_port(f"ib_data_rate_bytes_per_second{{{PORTS}}} or {stated}")
     columns = [
         Column("Device", "device"),
         Column("Port", "port", width=70),
         Column("State", of_port(f"ib_state_id{{{PORTS}}}"), "none", words=STATES),
-        Column("Rate", f"8 * {capacity}", "bps"),
+        Column("Rate", f"8 * {of_port(stated)}", "bps"),
         *(
             Column(
                 word.capitalize(),

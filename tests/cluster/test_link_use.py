@@ -25,15 +25,17 @@ def start_job(node, generation):
 
 
 @pytest.mark.parametrize("generation", USE)
-def test_the_page_and_top(generation, monkeypatch, capsys):
+def test_the_page_top_and_job(generation, monkeypatch, capsys):
     node = Node()
     start_job(node, generation)
     answered = answer(Question("overview"), node.run(30).snapshot, 0)
     (port,), (job,) = answered.overview.ports, answered.overview.jobs
     assert (max(port.rates) / port.capacity, job.use) == pytest.approx((USE[generation],) * 2, abs=0.01)
-    monkeypatch.setattr(asking, "ask_daemon", lambda *_: answered)
+    monkeypatch.setattr(asking, "ask_daemon", lambda question, _: answer(question, node.snapshot, 0))
     assert main(["top", "--once"]) == 0
     assert f" {USE[generation]:.0%} " in capsys.readouterr().out
+    assert main(["job", generation]) == 0
+    assert f" {USE[generation]:.0%}\n" in capsys.readouterr().out
 
 
 @pytest.mark.needs("prometheus")

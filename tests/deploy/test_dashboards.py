@@ -160,7 +160,8 @@ def test_a_port_s_attributions_add_up_and_a_reused_id_shows_its_last_job(tmp_pat
     job = {"cluster": "a", "job_id": 1}
     port = job | {"instance": "n1", "device": "mlx5_0", "port": 1}
     values = {
-        history.series("ib_job_link_rate_bytes_per_second", **port): (100, 0),
+        history.series("ib_job_link_rate_bytes_per_second", **port): (125, 0),
+        history.series("ib_job_link_data_rate_bytes_per_second", **port): (100, 0),
         history.series("ib_job_rdma_transmitted_bytes_total", **port, attribution="exclusive"): (5, 0),
         history.series("ib_job_rdma_transmitted_bytes_total", **port, attribution="estimated"): (0, 80),
     }

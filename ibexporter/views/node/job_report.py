@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ibexporter.analysis.link import lane_use
+from ibexporter.analysis.link.health import capacity
 from ibexporter.diagnoses.facts import OPERATOR
 from ibexporter.diagnoses.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
 from ibexporter.model.records import RX, TX
@@ -122,7 +123,7 @@ def _steps(life: JobLife) -> Table:
 
 def _traffic(report: JobReport) -> Table:
     job = report.job
-    link_rates = {port.id: port.link.rate for port in report.ports}
+    link_rates = {port.id: capacity(port.link, port.info) for port in report.ports}
     rows = table("Path", ">Sent", ">Received", ">Average" if job.state.ended else ">Now", ">Of link")
 
     def add(path: Text, amount: tuple[int, int], rates: tuple[float, float], link_rate: float | None) -> None:
