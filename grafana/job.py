@@ -19,7 +19,7 @@ from grafana.queries import (
 )
 from grafana.words import LINK_PROBLEMS, RANKED_VERDICTS, TROUBLES
 from ibexporter.cluster.archive import FALLBACK, MAYBE_SENT, RUNS, SENT, TCP_SENT
-from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict
 
 WHOLE = f'{CLUSTER}, job_id="$job"'
 NODES = f'{CLUSTER}, instance=~"$nodes"'
@@ -80,7 +80,7 @@ def _numbers() -> list[Any]:
 
 
 def _troubles() -> Any:
-    unknown = GRAVITY.index(Verdict.UNKNOWN) + 1
+    unknown = BY_SEVERITY.index(Verdict.UNKNOWN) + 1
     sources = [
         ("cause", _measure(FALLBACK)),
         ("finding", _measure("finding_seconds_total")),

@@ -63,7 +63,8 @@ def number(
     """With an `alarm` colour, zero is green. No answer is never green."""
     panel = _common(stat.Panel(), title, empty, width, 3, unit, about)
     steps = [models.Threshold(color="text")]
-    steps += [models.Threshold(0, "green"), models.Threshold(1, alarm)] * bool(alarm)
+    if alarm:
+        steps += [models.Threshold(0, "green"), models.Threshold(1, alarm)]
     panel.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
     panel.graph_mode(options.BigValueGraphMode.NONE).color_mode(options.BigValueColorMode.VALUE)
@@ -145,7 +146,9 @@ def listing(
     """
     panel = _common(table.Panel(), title, empty, width, height, "none", about).min_width(70)
     panel.color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("text"))
-    queries = [rows] * bool(rows) + [column.source for column in columns if column.unit]
+    queries = [column.source for column in columns if column.unit]
+    if rows:
+        queries.insert(0, rows)
     fields = {}
     for position, query in enumerate(queries):
         panel.with_target(_query(position, query).instant().format(PromQueryFormat.TABLE))

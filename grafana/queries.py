@@ -1,9 +1,9 @@
 """Pieces of PromQL, and texts, that several dashboards share."""
 
-from ibexporter.analysis.link.health import NOTICES
+from ibexporter.diagnoses.link_health import HARMLESS_PROBLEMS
 
 CLUSTER = 'cluster="$cluster"'
-SICK, NOTICE = (f'problem{sign}"{"|".join(NOTICES)}"' for sign in ("!~", "=~"))
+SICK, NOTICE = (f'problem{sign}"{"|".join(HARMLESS_PROBLEMS)}"' for sign in ("!~", "=~"))
 DIRECTIONS = {"sent": "transmitted", "received": "received"}
 ERRORS = {
     "symbol errors": "ib_symbol_error_total",

@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ibexporter.analysis.link.health import NOTICES, PROBLEMS
-from ibexporter.diagnoses.causes import BY_CODE
-from ibexporter.diagnoses.findings.kinds import KINDS
-from ibexporter.diagnoses.requests import FAULTS
-from ibexporter.model.snapshot import UNKNOWN_REASONS
-from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.diagnoses import catalogue
+from ibexporter.diagnoses.entry import Diagnosis
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict
 
 Words = Mapping[str, str | tuple[str, str]]  # by value: its text, or its text and colour
 
@@ -22,28 +19,35 @@ VERDICTS = {
     Verdict.IDLE: ("Idle", "text"),
 }
 # As recording.yml numbers them.
-RANKED_VERDICTS = {str(rank): VERDICTS[verdict] for rank, verdict in enumerate(GRAVITY, start=1)}
+RANKED_VERDICTS = {str(rank): VERDICTS[verdict] for rank, verdict in enumerate(BY_SEVERITY, start=1)}
 
-CAUSES = {code: rule.summary + " (Inferred.)" * bool(rule.confirm) for code, rule in BY_CODE.items()}
-FIXES = {
-    code: rule.fix + f" To confirm: {rule.confirm}" * bool(rule.confirm) for code, rule in BY_CODE.items()
+
+def _summary(entry: Diagnosis) -> str:
+    return f"{entry.summary} (Inferred.)" if entry.confirm else entry.summary
+
+
+def _fix(entry: Diagnosis) -> str:
+    return f"{entry.fix} To confirm: {entry.confirm}" if entry.confirm else entry.fix
+
+
+CAUSES = {code: _summary(entry) for code, entry in catalogue.CAUSES.items()}
+FIXES = {code: _fix(entry) for code, entry in catalogue.CAUSES.items()}
+FINDINGS = {code: entry.summary for code, entry in catalogue.FINDINGS.items()}
+LINK_PROBLEMS = {
+    code: (entry.summary, "red" if entry.severity == "bad" else "yellow")
+    for code, entry in catalogue.PORT_PROBLEMS.items()
 }
-FINDINGS = {code: kind.summary for code, kind in KINDS.items()}
-LINK_PROBLEMS = {code: (text, "yellow" if code in NOTICES else "red") for code, text in PROBLEMS.items()}
 
-# Everything that can be wrong with a job, by `label:code`: what it is, the fix, and who can make it.
-TROUBLES = (
-    {f"cause:{code}": (CAUSES[code], FIXES[code], rule.actor) for code, rule in BY_CODE.items()}
-    | {f"finding:{code}": (kind.summary, kind.fix, kind.actor) for code, kind in KINDS.items()}
-    | {
-        f"fault:{code}": (text, "Correct the setting. `ibexporter job ID` names it.", "user")
-        for code, text in FAULTS.items()
-    }
-    | {
-        f"reason:{code}": ("The verdict was unknown for a time.", text, "operator")
-        for code, text in UNKNOWN_REASONS.items()
-    }
-)
+# This has everything that can be wrong with a job, by `label:code`: what it is, the fix, and who can make it.
+_TABLES = {"cause": catalogue.CAUSES, "finding": catalogue.FINDINGS, "fault": catalogue.REQUEST_FAULTS}
+TROUBLES = {
+    f"{label}:{code}": (_summary(entry), _fix(entry), entry.actor)
+    for label, entries in _TABLES.items()
+    for code, entry in entries.items()
+} | {
+    f"reason:{code}": ("The verdict was unknown for a time.", entry.summary_and_fix, entry.actor)
+    for code, entry in catalogue.UNKNOWN_REASONS.items()
+}
 
 
 def mappings(words: Words) -> list[Any]:

@@ -5,11 +5,11 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["ibexporter"]):
-    from ibexporter.analysis.job import profile
     from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
     from ibexporter.diagnoses import causes, requests
     from ibexporter.diagnoses.facts import JobFacts
     from ibexporter.kernel import allowlist, mad, netlink, network, processes, rdma_netlink, sock_diag, umad
+    from ibexporter.model import profile
     from ibexporter.model.hardware import Device, Link, PortId, PortInfo, Tables
     from ibexporter.model.hostlist import HostList
     from ibexporter.model.snapshot import PortState

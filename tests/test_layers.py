@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "kernel": "model",
     "schedulers": "model kernel",
     "inspector": "model kernel",
-    "diagnoses": "model analysis",
+    "diagnoses": "model",
     "analysis": "model diagnoses",
     "sampler": "model kernel schedulers inspector",
     "metrics": "model diagnoses analysis",

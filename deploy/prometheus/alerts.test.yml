@@ -165,7 +165,10 @@ tests:
           - exp_labels: {instance: n1, device: d, port: "1", severity: critical}
             exp_annotations:
               summary: d/1 on n1 is not active.
-              description: The link is down, or no subnet manager has configured it.
+              description: >-
+                The link is down, and has been up before. Drain the node, and check the cable and the switch port.
+                Or: The link is up, but no subnet manager has configured it.
+                Check that a subnet manager runs on this fabric, and see its log.
               jobs: 7, 8
 
   - name: IBLinkDown stays through a reboot that zeroes the counters

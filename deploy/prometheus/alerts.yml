@@ -195,7 +195,8 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is not active."
-          description: The link is down, or no subnet manager has configured it.
+          # Generated from down no_subnet_manager
+          description: "The link is down, and has been up before. Drain the node, and check the cable and the switch port. Or: The link is up, but no subnet manager has configured it. Check that a subnet manager runs on this fabric, and see its log."
           jobs: &jobs_on_the_link >-
             {{ range $at, $job := printf "group by (job_id) (last_over_time(ib_job_port_info{cluster=%q, instance=%q, device=%q, port=%q}[5m]))" $labels.cluster $labels.instance $labels.device $labels.port | query | sortByLabel "job_id" }}
             {{- if lt $at 10 }}{{ if $at }}, {{ end }}{{ $job.Labels.job_id }}{{ else if eq $at 10 }} and more{{ end }}
@@ -207,7 +208,8 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} keeps going down."
-          description: The link went down at least three times in 15 minutes.
+          # Generated from flapping
+          description: "The link went down three times in 15 minutes. Drain the node, and reseat or replace the cable."
           jobs: *jobs_on_the_link
 
       - alert: IBLinkDegraded
@@ -230,7 +232,8 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is slower than it should be."
-          description: The link runs below its own earlier rate, has fewer lanes than its like, or is a bond that has lost a link.
+          # Generated from below_capability below_siblings below_supported bond_degraded
+          description: "The link is slower than it has been, or runs on one lane. Reseat the cable, and check the switch port's width and speed. Or: The link has fewer lanes than the others of the same model and fabric on this node. Reseat the cable, and check the switch port's width and speed. Or: The link has fewer lanes than the port can run. A split cable allows no more. Compare it with a like node. If that is faster, reseat the cable and check the switch port. Or: One of the bond's links is down. Find the member in /proc/net/bonding, and check its cable and switch port."
           jobs: *jobs_on_the_link
 
       - alert: IBPcieLimited
@@ -240,7 +243,8 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is held back by PCIe."
-          description: The adapter's PCIe link is too narrow or too slow for the port's rate.
+          # Generated from pcie_limited
+          description: "The adapter's PCIe link cannot carry the port's rate. Reseat the card, or move it to a wider slot."
           jobs: *jobs_on_the_link
 
       - alert: IBLinkErrors
@@ -250,7 +254,8 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} keeps counting errors."
-          description: Its error counters have been rising for 10 minutes.
+          # Generated from errors
+          description: "Error counters rose twice, or by ten, in five minutes. Clean or replace the cable and its transceivers."
           jobs: *jobs_on_the_link
 
       - alert: IBRemoteErrors
@@ -260,7 +265,8 @@ groups:
           severity: info
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} gets packets that an earlier hop spoilt."
-          description: The fault is on a link further away, and not in this node's cable.
+          # Generated from remote_errors
+          description: "Packets keep arriving that an earlier hop has marked as bad. That is no fault of this cable. Find the link further away whose receive errors rise, with ibqueryerrors."
           jobs: *jobs_on_the_link
 
       - alert: IBLinkCongested
@@ -270,7 +276,8 @@ groups:
           severity: info
         annotations:
           summary: "{{ $labels.device }}/{{ $labels.port }} on {{ $labels.instance }} is congested."
-          description: For 30 minutes the port has often had to wait before it could send.
+          # Generated from congestion
+          description: "The port spends a tenth of its effort waiting for credit, paused or told to slow down. Look for an oversubscribed uplink, or a slow link at the receiving end."
           jobs: *jobs_on_the_link
 
       - alert: IBPfcStorm

@@ -12,14 +12,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ibexporter.analysis.job.port_use import JobPorts, JobPortUse
-from ibexporter.analysis.job.profile import can_hide
-from ibexporter.analysis.link.health import capacity
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.ledger import Outcome, PortLedger
 from ibexporter.analysis.rdma.owners import JobAccess, NodeProcesses, Owners, find_owners
-from ibexporter.model.hardware import Device, DeviceReading, PortId
+from ibexporter.model.hardware import Device, DeviceReading, PortId, capacity
+from ibexporter.model.profile import can_hide
 from ibexporter.model.readings import Readings
 from ibexporter.model.snapshot import PortTraffic
 from ibexporter.model.usage import Usage, Watch

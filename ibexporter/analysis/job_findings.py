@@ -10,9 +10,10 @@ from ibexporter.analysis.failures import JobFailures
 from ibexporter.analysis.job.finding_tracker import EVERY_SECONDS
 from ibexporter.analysis.job.tracker import JobTracker
 from ibexporter.analysis.link.inventory import DeviceTable
-from ibexporter.analysis.link.loads import Count, FabricUse, Loads
+from ibexporter.analysis.link.loads import Count, Loads
 from ibexporter.model.counters import PACKETS
 from ibexporter.model.hardware import PortId
+from ibexporter.model.port_load import FabricUse
 from ibexporter.model.records import RX, TX, Pair
 from ibexporter.model.snapshot import PortState
 from ibexporter.model.usage import Outsider, Owner, Watch

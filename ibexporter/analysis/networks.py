@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ibexporter import config
-from ibexporter.analysis.job.profile import Profile, Role
 from ibexporter.analysis.link.inventory import DeviceTable
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
 from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.analysis.tcp.short_connections import ShortConnections
 from ibexporter.model.networking import Socket
+from ibexporter.model.profile import Profile, Role
 from ibexporter.model.readings import Readings
 from ibexporter.model.workload import JobReading
 

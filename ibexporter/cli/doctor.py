@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from ibexporter.cli import asking, checks
 from ibexporter.cli.setup import build_setup, start_quiet_logging
+from ibexporter.diagnoses import node_checks
 from ibexporter.pipeline import Pipeline
 from ibexporter.sampler.node import NodeSampler
 from ibexporter.views.node.answers import Question
@@ -23,7 +24,7 @@ def main(options: Namespace) -> int:
     snapshot = Pipeline(NodeSampler(setup), setup.config).sample(time.monotonic())
     answer = asking.ask_daemon(Question("node"), options)
     daemon = answer.node if answer else None
-    found = list(checks.ports(snapshot, daemon.ports if daemon else ()))
+    found = list(node_checks.ports(snapshot, daemon.ports if daemon else ()))
     if setup.sysfs.live and snapshot.devices:
         found += [*checks.device_files(snapshot), *checks.providers(snapshot)]
     found += [

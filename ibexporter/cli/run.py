@@ -9,12 +9,12 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import LAUNCHERS
 from ibexporter.cli.child import Child, become, exit_like
 from ibexporter.cli.setup import build_setup, start_quiet_logging
 from ibexporter.errors import UsageError
 from ibexporter.kernel.files import as_text
 from ibexporter.kernel.procfs import read_status
+from ibexporter.model.profile import LAUNCHERS
 from ibexporter.model.snapshot import JobState, JobView, Snapshot
 from ibexporter.model.verdicts import Verdict
 from ibexporter.pipeline import Pipeline

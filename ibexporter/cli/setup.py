@@ -5,7 +5,6 @@ import os
 from argparse import Namespace
 from collections.abc import Collection
 
-from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.errors import UsageError
@@ -56,7 +55,6 @@ def build_setup(options: Namespace, without: Collection[str] = ()) -> Setup:
         Root(options.procfs),
         collectors,
         config,
-        may_use_fabric,
         options.inspector,
         options.umad,
     )

@@ -2,7 +2,7 @@
 
 from ibexporter.cluster.archive import Identity
 from ibexporter.model.records import Pair, Record
-from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict
 
 
 class Use(Record, frozen=True):
@@ -96,6 +96,6 @@ class WholeJob(Record, frozen=True):
     def node_seconds(self) -> dict[Verdict, float]:
         return {
             v: time
-            for v in GRAVITY
+            for v in BY_SEVERITY
             if (time := sum(node.seconds_by_verdict.get(v, 0) for node in self.nodes))
         }

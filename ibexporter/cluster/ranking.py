@@ -21,10 +21,10 @@ from ibexporter.cluster.archive import (
     Labels,
 )
 from ibexporter.cluster.prometheus import Client, Query, literal, quote
-from ibexporter.diagnoses.causes import PRECEDENCE
+from ibexporter.diagnoses.catalogue import PRECEDENCE
 from ibexporter.errors import UsageError
 from ibexporter.model.records import Record
-from ibexporter.model.verdicts import GRAVITY, Verdict, overall
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict, overall
 
 # Up to this many jobs are named in a query. Naming them spares reading all jobs, but lengthens the query.
 MOST_NAMED_JOBS = 200
@@ -131,7 +131,7 @@ def _read(client: Client, selection: Selection, matchers: str, measures: Sequenc
         job.amounts[measure] += amount
         if cause:
             job.causes.add(cause)
-        elif verdict in GRAVITY:
+        elif verdict in BY_SEVERITY:
             job.seconds[Verdict(verdict)] = amount
     return jobs
 

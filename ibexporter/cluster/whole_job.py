@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
-from ibexporter.analysis.link.health import NOTICES
 from ibexporter.cluster import archive
 from ibexporter.cluster.archive import (
     FALLBACK,
@@ -25,10 +24,11 @@ from ibexporter.cluster.archive import (
 )
 from ibexporter.cluster.job_history import Cause, Fault, JobOnNode, Moment, Neighbour, Use, WholeJob
 from ibexporter.cluster.prometheus import Client, Query, literal, quote
-from ibexporter.diagnoses.causes import BY_CODE, PRECEDENCE, UNDETERMINED
-from ibexporter.diagnoses.findings.kinds import KINDS
+from ibexporter.diagnoses.catalogue import CAUSES, FINDINGS, PRECEDENCE
+from ibexporter.diagnoses.causes import UNDETERMINED
+from ibexporter.diagnoses.link_health import HARMLESS_PROBLEMS
 from ibexporter.model.records import DIRECTIONS, RX, TX
-from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict, most_severe, overall
 
 # The timeline has at most this many moments, so that it fits a line of a terminal.
 MOST_MOMENTS = 60
@@ -82,7 +82,7 @@ class _NodeTotals:
             by_run = self.capacities[port]
             self.ports.setdefault(port, defaultdict(float))
             by_run[labels["run"]] = min(value, by_run.get(labels["run"], math.inf))
-        elif measure == SECONDS and labels["verdict"] in GRAVITY:
+        elif measure == SECONDS and labels["verdict"] in BY_SEVERITY:
             self.seconds[Verdict(labels["verdict"])] += value
             self.runs[float(labels["run"])] += value
         elif measure == FALLBACK:
@@ -190,11 +190,11 @@ def read_whole_job(client: Client, job: Identity, notes: Sequence[str]) -> Whole
         end=end,
         ended=not is_recorded or all(node.facts[ENDED] for node in totals),
         simulated=bool(simulated.result()),
-        verdict=gravest(node.verdict for node in nodes),
+        verdict=most_severe(node.verdict for node in nodes),
         causes=_causes(nodes),
         findings=[
-            Cause(*kind, names)
-            for kind in KINDS.values()
+            Cause(kind.code, kind.summary, kind.fix, kind.actor, names)
+            for kind in FINDINGS.values()
             if (names := [node.name for node in totals if kind.code in node.findings])
         ],
         rdma=_use(links),
@@ -220,7 +220,7 @@ def _causes(nodes: Sequence[JobOnNode]) -> list[Cause]:
     codes = sorted(
         {node.cause for node in nodes} - {""}, key=lambda code: (PRECEDENCE.get(code, math.inf), code)
     )
-    rules = [BY_CODE.get(code, UNDETERMINED) for code in codes]
+    rules = [CAUSES.get(code, UNDETERMINED) for code in codes]
     return [
         Cause(
             code,
@@ -256,7 +256,7 @@ def _faults(nodes: Iterable[_NodeTotals]) -> list[Fault]:
         for node in nodes
         for (port, name, is_problem), amount in node.faults.items()
     ]
-    return sorted(faults, key=lambda fault: (fault.name in NOTICES, -fault.seconds, -fault.count))
+    return sorted(faults, key=lambda fault: (fault.name in HARMLESS_PROBLEMS, -fault.seconds, -fault.count))
 
 
 def _neighbours(
@@ -328,7 +328,7 @@ def _timeline(client: Client, job: Identity, end: float, until: float) -> list[M
     return [
         Moment(
             at,
-            overall({verdict: steps.get((SECONDS, verdict), nothing)[index] for verdict in GRAVITY}),
+            overall({verdict: steps.get((SECONDS, verdict), nothing)[index] for verdict in BY_SEVERITY}),
             *(steps.get((measure, ""), nothing)[index] / step for measure in (SENT, MAYBE_SENT, TCP_SENT)),
         )
         for index, at in enumerate(times)

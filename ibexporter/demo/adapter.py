@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ibexporter.analysis.link.congestion import TICK_BYTES
-from ibexporter.analysis.link.traffic import IPOIB_HEADERS
+from ibexporter.analysis.link.traffic import IPOIB_HEADER_BYTES
 from ibexporter.demo.flows import SLICE_SECONDS, Flow, FlowKind, FlowPace, Wire, on_the_wire
 from ibexporter.kernel import ethtool, mad
 from ibexporter.kernel.rdma_netlink import Creators
@@ -176,7 +176,7 @@ class SimulatedAdapter:
     def port(self, slow_counters: Mapping[Counter, int]) -> PortReading:
         total, ipoib = self.carrier.total, self.carrier.ipoib
         sent, received = map(int, ipoib.packets)
-        payload = [int(ipoib.bytes[d] - IPOIB_HEADERS * ipoib.packets[d]) for d in (TX, RX)]
+        payload = [int(ipoib.bytes[d] - IPOIB_HEADER_BYTES * ipoib.packets[d]) for d in (TX, RX)]
         return PortReading(
             PortId(self.device.name, "1"),
             self.info,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import can_hide
 from ibexporter.config import Config
 from ibexporter.demo import gpu_node
 from ibexporter.demo.adapter import SimulatedAdapter
@@ -13,6 +12,7 @@ from ibexporter.demo.flows import Flow, FlowKind
 from ibexporter.demo.simulation import LOCAL, PEER, Simulation
 from ibexporter.demo.templates import GB, TEMPLATES, WARM_UP_SECONDS, Template, running
 from ibexporter.model.counters import Counter
+from ibexporter.model.profile import can_hide
 from ibexporter.model.readings import OwnProcess, Readings, ReadRequests, SourceStatus
 from ibexporter.model.snapshot import Snapshot
 from ibexporter.model.usage import Outsider

@@ -1,17 +1,16 @@
-"""The evidence that the rules look at, and what a rule is."""
+"""Holds the facts about a job that the rules look at, and makes the lines that clear a setting."""
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 
-from msgspec.structs import replace
-
-from ibexporter.analysis.job import profile
-from ibexporter.model.snapshot import Finding, JobSetup, PortState
+from ibexporter.model import profile
+from ibexporter.model.hardware import PortId
+from ibexporter.model.port_load import FabricUse
+from ibexporter.model.records import Record
+from ibexporter.model.snapshot import JobSetup, PortState
 from ibexporter.model.workload import SettingsFile
 
-USER, OPERATOR = "user", "operator"
 # What stands for "not set", where only the environment can undo a file's setting. For the rest it is "".
 DEFAULTS = {"NCCL_IB_DISABLE": "0", "UCX_TLS": "all", "UCX_NET_DEVICES": "all"}
 # No value stands for "not set": NCCL tries only the network that is named, and stops if that one fails.
@@ -117,59 +116,20 @@ class JobFacts(JobSetup, frozen=True):
         return ", ".join(f"{port.id.device}:{port.id.number}" for port in self.active)
 
 
-Test = Callable[[JobFacts], str | None]
+class JobOnFabric(Record, frozen=True):
+    """This is what the rules for findings look at: a running job, and the ports' recent loads."""
+
+    id: str
+    facts: JobFacts
+    fabric: FabricUse
+    ranks: int
+    used_ports: Collection[PortId]
+    has_resources: bool  # It has a protection domain on some device.
+    avoids_fabric: bool  # NVLink reaches all of its peers.
+    file_bytes_per_second: float | None  # This is None until its file I/O has been read for a whole window.
+
+
 Commands = Callable[[JobFacts], Sequence[str]]
-
-
-@dataclass(frozen=True)
-class Rule:
-    code: str
-    summary: str
-    # The evidence, as a sentence, if the rule applies.
-    test: Test
-    fix: str
-    actor: str = USER
-    commands: Commands = lambda facts: ()
-    # For a rule that reasons from what is absent: the command that would show it to be right.
-    confirm: str = ""
-    # The same, for a rule that is only sometimes unsure.
-    doubt: Callable[[JobFacts], str] = lambda facts: ""
-    # When the user's own commands would not be enough.
-    needs_operator: Callable[[JobFacts], bool] = lambda facts: False
-
-    def apply(self, facts: JobFacts) -> Finding | None:
-        if not (evidence := self.test(facts)):
-            return None
-        actor, commands = (
-            (OPERATOR, ()) if self.needs_operator(facts) else (self.actor, self._commands(facts))
-        )
-        confirm = self.confirm or self.doubt(facts)
-        return Finding(self.code, evidence, self.fix, actor, tuple(commands), bool(confirm), confirm)
-
-    def _commands(self, facts: JobFacts) -> Sequence[str]:
-        """Where only the environment is wrong, the settings in the site's files should come back into force."""
-        runtime = facts.runtime
-        kept = {name: value for name, value in runtime.environment.items() if not facts.file_of(name)}
-        if kept != runtime.environment and not self.test(
-            replace(facts, runtime=replace(runtime, environment=kept))
-        ):
-            facts = replace(facts, runtime=replace(runtime, files=()))
-        return self.commands(facts)
-
-
-def rule(
-    summary: str,
-    fix: str,
-    actor: str = USER,
-    commands: Commands = lambda facts: (),
-    confirm: str = "",
-    doubt: Callable[[JobFacts], str] = lambda facts: "",
-    needs_operator: Callable[[JobFacts], bool] = lambda facts: False,
-) -> Callable[[Test], Rule]:
-    """Makes a rule of a test. The function's name is the cause's code, which users rely on."""
-    return lambda test: Rule(
-        test.__name__, summary, test, fix, actor, commands, confirm, doubt, needs_operator
-    )
 
 
 def clear(*variables: str) -> Commands:

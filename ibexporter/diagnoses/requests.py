@@ -7,42 +7,60 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ibexporter.analysis.job.profile import MVAPICH
-from ibexporter.analysis.link.lane_use import LaneRequest
-from ibexporter.diagnoses.facts import OPERATOR, USER, JobFacts
-from ibexporter.model.hardware import FULL_MEMBER, PARTITION
+from ibexporter.diagnoses.entry import OPERATOR, Diagnosis
+from ibexporter.diagnoses.facts import JobFacts
+from ibexporter.model.hardware import FULL_MEMBER, PARTITION, LaneRequest
+from ibexporter.model.profile import MVAPICH
 from ibexporter.model.snapshot import Finding, PortState, Requested
 
-PKEY, SERVICE_LEVEL, TRAFFIC_CLASS = "pkey", "service_level", "traffic_class"
+PKEY = "pkey"
+SERVICE_LEVEL = "service_level"
+TRAFFIC_CLASS = "traffic_class"
 LARGEST = {PKEY: 0xFFFF, SERVICE_LEVEL: 15, TRAFFIC_CLASS: 255}
+# InfiniBand keeps this lane for management, and drops data that is mapped to it.
 DROPPING_LANE = 15
-UCX_TRAFFIC_CLASS = 106  # its default on RoCE
+# This is UCX's default on RoCE.
+UCX_TRAFFIC_CLASS = 106
 
-FAULTS = {
-    "pkey_absent": "The requested partition key is not in the port's table.",
-    "pkey_byte_swapped": "The requested key is in the table only with its two bytes swapped.",
-    "pkey_limited_member": "The port is only a limited member of the requested partition.",
-    "service_level_dropped": "The requested service level maps to VL 15, where data is dropped.",
-    "value_invalid": "The requested value is not a number in range.",
-    "variable_ignored": "The job's stack or provider does not read this variable.",
-}
-# Who can mend each, and how, in words that hold for any job.
-FIXES = {
-    "pkey_absent": (USER, "Use one of the port's keys, or ask the operator to add this one."),
-    "pkey_byte_swapped": (USER, "Swap the key's two bytes. Only DAPL 2.0.29 wanted them swapped."),
-    "pkey_limited_member": (OPERATOR, "Make the job's nodes full members."),
-    "service_level_dropped": (USER, "Ask the operator which service levels are in use."),
-    "value_invalid": (
-        USER,
-        "Give a key up to 0xffff, a service level up to 15, or a traffic class up to 255.",
-    ),
-    "variable_ignored": (USER, "Set the variable that this stack reads."),
-}
-
-
-def _fault(code: str, evidence: str, fix: str = "") -> Finding:
-    actor, general_fix = FIXES[code]
-    return Finding(code, evidence, fix or general_fix, actor)
+PKEY_ABSENT = Diagnosis(
+    "pkey_absent",
+    "The requested partition key is not in the port's table.",
+    "Use one of the port's keys, or ask the operator to add this one.",
+)
+PKEY_BYTE_SWAPPED = Diagnosis(
+    "pkey_byte_swapped",
+    "The requested key is in the table only with its two bytes swapped.",
+    "Swap the key's two bytes. Only DAPL 2.0.29 wanted them swapped.",
+)
+PKEY_LIMITED_MEMBER = Diagnosis(
+    "pkey_limited_member",
+    "The port is only a limited member of the requested partition.",
+    "Make the job's nodes full members.",
+    OPERATOR,
+)
+SERVICE_LEVEL_DROPPED = Diagnosis(
+    "service_level_dropped",
+    "The requested service level maps to VL 15, where data is dropped.",
+    "Ask the operator which service levels are in use.",
+)
+VALUE_INVALID = Diagnosis(
+    "value_invalid",
+    "The requested value is not a number in range.",
+    "Give a key up to 0xffff, a service level up to 15, or a traffic class up to 255.",
+)
+VARIABLE_IGNORED = Diagnosis(
+    "variable_ignored",
+    "The job's stack or provider does not read this variable.",
+    "Set the variable that this stack reads.",
+)
+FAULTS = (
+    PKEY_ABSENT,
+    PKEY_BYTE_SWAPPED,
+    PKEY_LIMITED_MEMBER,
+    SERVICE_LEVEL_DROPPED,
+    VALUE_INVALID,
+    VARIABLE_IGNORED,
+)
 
 
 @dataclass(frozen=True)
@@ -135,13 +153,14 @@ def check_requests(facts: JobFacts) -> tuple[tuple[Requested, ...], tuple[Findin
             ignored.append((variable, f"{shown} has no effect: {reason}."))
         elif number is None or number > LARGEST[variable.setting]:
             fix = f"Give a number from 0 to {LARGEST[variable.setting]}."
-            faults.append(_fault("value_invalid", f"{shown} is out of range.", fix))
+            faults.append(VALUE_INVALID.found(f"{shown} is out of range.", fix=fix))
         elif variable.setting == PKEY:
             key, fault = _check_key(variable, number, shown, ports)
             requested.append(
                 Requested(PKEY, f"index {number}" if key is None else f"0x{key:04x}", variable.name)
             )
-            faults += [fault] if fault else []
+            if fault:
+                faults.append(fault)
         else:
             is_level = variable.setting == SERVICE_LEVEL
             lane = next((p.tables.sl_to_vl[number] for p in ports if is_level and p.tables.sl_to_vl), None)
@@ -149,12 +168,10 @@ def check_requests(facts: JobFacts) -> tuple[tuple[Requested, ...], tuple[Findin
                 Requested(variable.setting, str(number), variable.name, "" if lane is None else str(lane))
             )
             if lane == DROPPING_LANE:
-                faults.append(_fault("service_level_dropped", f"{shown} maps to VL 15."))
+                faults.append(SERVICE_LEVEL_DROPPED.found(f"{shown} maps to VL 15."))
     # Sites set one value for several stacks at once. That is fine as long as one of them reads it.
     heeded = {request.setting for request in requested}
-    faults += [
-        _fault("variable_ignored", text) for variable, text in ignored if variable.setting not in heeded
-    ]
+    faults += [VARIABLE_IGNORED.found(text) for variable, text in ignored if variable.setting not in heeded]
     return tuple(requested), tuple(faults)
 
 
@@ -185,9 +202,9 @@ def _check_key(
         evidence = (
             f"{shown}: the port holds 0x{matching[0]:04x}, and limited members cannot talk to each other."
         )
-        return key, _fault("pkey_limited_member", evidence)
+        return key, PKEY_LIMITED_MEMBER.found(evidence)
     if not variable.is_index and (swapped := (number >> 8 | number << 8) & 0xFFFF) in keys:
         fix = f"Use 0x{swapped:04x}. Only DAPL 2.0.29 wanted the bytes swapped."
-        return key, _fault("pkey_byte_swapped", f"{shown}: the port holds 0x{swapped:04x}.", fix)
+        return key, PKEY_BYTE_SWAPPED.found(f"{shown}: the port holds 0x{swapped:04x}.", fix=fix)
     meaning = " is an index, and that slot is empty" if variable.is_index else " is not in the port's table"
-    return key, _fault("pkey_absent", f"{shown}{meaning}. The port holds {listed}.")
+    return key, PKEY_ABSENT.found(f"{shown}{meaning}. The port holds {listed}.")

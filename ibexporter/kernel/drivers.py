@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ibexporter.kernel.files import as_text
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter, Quantity
-from ibexporter.model.hardware import LARGEST_MTU
+from ibexporter.model.hardware import LARGEST_MTU_BYTES
 from ibexporter.model.records import RX, TX
 
 NOTHING = "(?!)"
@@ -45,7 +45,7 @@ class Driver:
     allows_hiding: bool = False  # A library can make queue pairs that the kernel does not list.
     # Whether a query gives live sequence numbers. None where the driver's source does not settle that.
     numbers_packets: bool | None = None
-    mtu: int = LARGEST_MTU  # This is the largest on an InfiniBand link layer.
+    mtu: int = LARGEST_MTU_BYTES  # This is the largest on an InfiniBand link layer.
     hidden_mtu: int = 0
     guesses_rate: bool = False  # In some kernels, the driver states a rate that it does not know.
     refreshed: tuple[str, ...] = ()  # The adapter may update these byte counters only once a second.

@@ -22,9 +22,11 @@ GSSET_INFO = 0x37
 STATISTICS_SET = 1
 NAME_BYTES = 32
 # Older kernels write as many entries as the driver has at that moment, whatever the buffer's size.
-MOST_STATISTICS = 1 << 15
+# So each buffer has room for at least this many, which is more than any driver has.
+BUFFER_STATISTICS = 1 << 15
 
-# A row is a quantity, its scale, and its names in mlx5 and mlx4, then bnxt_en, then ice.
+# A row is a pair of quantities (sent, received), the factor to their unit, and the names that the drivers use.
+# Names that end in `.nic` are ice's, those with `pri#`, `frames` or `stat` bnxt_en's, and the rest mlx5's or mlx4's.
 # In a name, {0} stands for `tx` or `rx`, and # for the priority.
 _BY_DIRECTION = (
     (counters.PRIORITY_BYTES, 1, "{0}_prio_?#_bytes|{0}_bytes_pri#"),
@@ -49,7 +51,7 @@ _PATTERNS = (
 )
 # bnxt_en counts for each queue, and repeats a queue's values for every priority that is mapped to it.
 _OF_QUEUE = re.compile(r"[rt]x_(bytes|packets)_pri[0-7]")
-# Most of the thousands of names are of single channels.
+# Most of the thousands of names belong to single rings. This skips them quickly, and must let every pattern through.
 _WORTH_MATCHING = re.compile("pri|pause|xoff|disc|drop|crc|fcs|symbol|illegal|link_down")
 
 
@@ -75,7 +77,7 @@ def _read_raw(netdev: str) -> tuple[bytes, Sequence[int]]:
     (count,) = struct.unpack("=I", _ask(netdev, struct.pack("=IIQ", GSSET_INFO, 0, 1 << STATISTICS_SET), 4))
     if not count:
         return b"", ()
-    room = max(2 * count, MOST_STATISTICS)
+    room = max(2 * count, BUFFER_STATISTICS)
     names = _ask(netdev, struct.pack("=III", GSTRINGS, STATISTICS_SET, 0), room * NAME_BYTES)
     values = _ask(netdev, struct.pack("=II", GSTATS, 0), room * 8)
     return names[: count * NAME_BYTES], memoryview(values).cast("Q")[:count]
@@ -107,12 +109,15 @@ class EthernetReader:
     def __init__(self, netdevs: Sequence[str]) -> None:
         self.netdevs = netdevs
         self.status = "unsupported"
-        # The list of names changes with PFC and channel settings, but is long and seldom does.
+        # For each interface, this keeps a hash of its names and the positions of the wanted ones.
         self._layouts: dict[str, tuple[int, list[tuple[int, Counter]]]] = {}
 
     def read(self) -> dict[Counter, int]:
         found: dict[Counter, int] = {}
-        if self._layouts and not any(layout for _, layout in self._layouts.values()):
+        # Once every interface has shown that it has none of our statistics, they are not asked again.
+        if len(self._layouts) == len(self.netdevs) and not any(
+            layout for _, layout in self._layouts.values()
+        ):
             return found
         try:
             for netdev in self.netdevs:

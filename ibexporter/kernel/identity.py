@@ -19,7 +19,7 @@ from ibexporter.kernel.netdevs import has_failover
 from ibexporter.kernel.network import IPOIB_TYPE
 from ibexporter.model.hardware import (
     GID_SLOTS,
-    LARGEST_MTU,
+    LARGEST_MTU_BYTES,
     PARTITION,
     Device,
     Gid,
@@ -232,5 +232,5 @@ def _netdevs_of_function(device_path: str, port: int, ipoib: bool) -> tuple[str,
 
 def _roce_mtu(interface_mtu: int | None) -> int:
     if interface_mtu is None:
-        return LARGEST_MTU
+        return LARGEST_MTU_BYTES
     return next((mtu for mtu in (4096, 2048, 1024, 512) if mtu <= interface_mtu - ROCE_MTU_MARGIN_BYTES), 256)

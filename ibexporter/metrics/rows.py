@@ -8,12 +8,11 @@ from itertools import chain, compress, count
 
 from ibexporter import __version__
 from ibexporter.analysis.link.bursts import BANDS
-from ibexporter.analysis.link.health import capacity
-from ibexporter.diagnoses.causes import BY_CODE, PRECEDENCE
+from ibexporter.diagnoses.catalogue import CAUSES, PRECEDENCE
 from ibexporter.metrics import families as f
 from ibexporter.metrics.families import Family, Rows
 from ibexporter.model import counters
-from ibexporter.model.hardware import FULL_MEMBER, PARTITION, Device
+from ibexporter.model.hardware import FULL_MEMBER, PARTITION, Device, capacity
 from ibexporter.model.records import RX, TX, Record
 from ibexporter.model.snapshot import CounterValues, JobState, JobView, PortState, PortTraffic, Snapshot
 from ibexporter.printable import printable
@@ -172,7 +171,7 @@ def job_states(jobs: Sequence[JobState], shown_labels: Collection[str]) -> Serie
             ((job.id, code), 1) for code in sorted({fault.code for fault in job.request_faults})
         ]
     codes = sorted({labels[1] for labels, _ in rows[f.JOB_MAIN_CAUSE]})
-    rows[f.CAUSE] += [((code, BY_CODE[code].summary, BY_CODE[code].fix), 1) for code in codes]
+    rows[f.CAUSE] += [((code, CAUSES[code].summary, CAUSES[code].fix), 1) for code in codes]
     return _columns(rows)
 
 

@@ -15,7 +15,7 @@ INIT = 2
 ARMED = 3
 ACTIVE = 4
 # InfiniBand and RoCE allow no larger payload in a packet, in bytes.
-LARGEST_MTU = 4096
+LARGEST_MTU_BYTES = 4096
 # Only this many slots of a GID table are read, since each is a file and the table may have hundreds.
 GID_SLOTS = 16
 # The counters include each packet's local route header (8), transport header (12) and invariant checksum (4).
@@ -94,7 +94,7 @@ class PortInfo(Record, frozen=True):
     manager_lid: int | None = None
     netdevs: tuple[str, ...] = ()
     has_ip_gid: bool = False
-    mtu: int = LARGEST_MTU  # an upper bound, where the port does not say
+    mtu: int = LARGEST_MTU_BYTES  # an upper bound, where the port does not say
     headers: int = INFINIBAND_HEADER_BYTES  # what the counters add to each packet's payload
     gids: tuple[Gid, ...] = ()  # on RoCE: those of the first slots that are filled
     hidden_mtu: int = 0  # where libraries that bypass verbs can send larger packets
@@ -181,3 +181,17 @@ class DeviceReading(Record, frozen=True):
     duration: float = 0  # of reading the byte counters
     can_query: bool = True  # within the budget
     failed_reads: int = 0  # since the last reading
+
+
+def capacity(link: Link, info: PortInfo) -> float | None:
+    """Returns the data bytes per second. Up to QDR the stated rate includes the 8b/10b encoding."""
+    if link.rate and info.is_infiniband and link.generation in ("SDR", "DDR", "QDR"):
+        return link.rate * 0.8
+    return link.rate or None
+
+
+class LaneRequest(Record, frozen=True):
+    """This is what a job's settings ask of the fabric."""
+
+    service_level: int = 0
+    traffic_class: int = 0

@@ -12,21 +12,6 @@ from ibexporter.model.workload import Hints, Runtime
 Rates = tuple[float, float]
 
 
-UNKNOWN_REASONS = {
-    "no_permission": "The job's processes cannot be read. Run the inspector, or run as the job's owner or root.",
-    "inspector_unreachable": "The inspector does not answer. Check ibexporter-inspector.socket.",
-    "processes_hidden": "The job's processes are not in procfs. Run in the host's PID namespace, without hidepid.",
-    "processes_stuck": "Reading the job's processes hangs, as it does when a file system is stuck.",
-    "sockets_unreadable": "TCP sockets cannot be listed. That takes a live procfs and the tcp_diag module.",
-    "network_namespace": "The job has its own network namespace. Entering it takes CAP_SYS_ADMIN.",
-    "traffic_unattributable": "The job holds a port whose traffic cannot be measured, or cannot be told from others'.",
-    "device_in_pod": "The pod has an RDMA device that the host cannot see. Only shared netns mode shows it.",
-    "too_large": "The job has more processes, descriptors or memory maps than are read.",
-    "analysis_failed": "A fault in ibexporter keeps it from judging this job. The daemon's log has the details.",
-    "no_rank": "No MPI or NCCL rank ran on this node for long enough to be seen.",
-}
-
-
 class PortState(Record, frozen=True):
     """The part of a port that seldom changes."""
 

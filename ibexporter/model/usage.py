@@ -14,7 +14,7 @@ QUEUE_PAIR_STATES = dict(enumerate(("RESET", "INIT", "RTR", "RTS", "SQD", "SQE",
 SEQUENCE_RANGE = 1 << 24
 # Bytes wait this many seconds at most for the queries that would tell whose they are. A longer wait would
 # attribute more of them on a crowded device, and show them later.
-LONGEST_WAIT = 120
+LONGEST_WAIT_SECONDS = 120
 
 
 class Outsider(Enum):

@@ -14,8 +14,8 @@ class Verdict(StrEnum):
     UNKNOWN = "unknown"
 
 
-# These are in order of severity. A job gets the first that held for more than `REAL_PART` of its traffic's time.
-GRAVITY = (
+# The most severe comes first. A job gets the first that held for over `LEAST_VERDICT_SHARE` of its traffic's time.
+BY_SEVERITY = (
     Verdict.TCP_FALLBACK,
     Verdict.MIXED,
     Verdict.RDMA,
@@ -25,13 +25,17 @@ GRAVITY = (
     Verdict.IDLE,
 )
 # This share trades missing a short fallback against blaming a job for TCP at its start.
-REAL_PART = 0.1
+LEAST_VERDICT_SHARE = 0.1
 
 
-def gravest(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=GRAVITY.index, default=Verdict.IDLE)
+def most_severe(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=BY_SEVERITY.index, default=Verdict.IDLE)
 
 
 def overall(seconds: Mapping[Verdict, float]) -> Verdict:
-    traffic_seconds = sum(seconds.get(verdict, 0) for verdict in GRAVITY[: GRAVITY.index(Verdict.UNKNOWN)])
-    return gravest(verdict for verdict, time in seconds.items() if time > REAL_PART * traffic_seconds)
+    traffic_seconds = sum(
+        seconds.get(verdict, 0) for verdict in BY_SEVERITY[: BY_SEVERITY.index(Verdict.UNKNOWN)]
+    )
+    return most_severe(
+        verdict for verdict, time in seconds.items() if time > LEAST_VERDICT_SHARE * traffic_seconds
+    )

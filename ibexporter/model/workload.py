@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from enum import Enum
 
 from ibexporter.model.records import Record
 
@@ -124,3 +125,11 @@ class JobReading(Record, frozen=True):
     # Why its processes cannot be read, if they cannot.
     obstacle: str = ""
     pods: Pods | None = None
+
+
+class RankState(Enum):
+    UNKNOWN = "unknown"
+    SUSPENDED = "suspended"  # every rank is stopped or frozen
+    FILE_IO = "file_io"  # by any of the job's processes
+    ASLEEP = "asleep"  # every rank
+    ACTIVE = "active"  # some rank spins, computes or is blocked in the kernel

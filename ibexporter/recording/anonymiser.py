@@ -7,15 +7,15 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import WORLD_SIZES
 from ibexporter.analysis.tcp.peers import Site
 from ibexporter.config import Peers
+from ibexporter.diagnoses.catalogue import UNKNOWN_REASONS
 from ibexporter.kernel import allowlist
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
 from ibexporter.model.hostlist import HostList
 from ibexporter.model.networking import Address, NetworkReading, Socket
+from ibexporter.model.profile import WORLD_SIZES
 from ibexporter.model.readings import Readings, SourceStatus
-from ibexporter.model.snapshot import UNKNOWN_REASONS
 from ibexporter.model.usage import QueuePair, Usage, Watch
 from ibexporter.model.workload import Activity, Hints, JobReading, Pods, Process, Runtime, SettingsFile
 from ibexporter.recording.codec import SHARED_RECORDS, fields_of

@@ -9,9 +9,9 @@ import secrets
 import string
 from collections import defaultdict
 
-from ibexporter.analysis.job.profile import LAUNCHERS, MPI_DIRECTORIES
 from ibexporter.diagnoses.causes.openmpi import CONDA_DIRECTORIES
 from ibexporter.kernel.allowlist import LIBRARIES, SHARED_MEMORY
+from ibexporter.model.profile import LAUNCHERS, MPI_DIRECTORIES
 
 # These are the words of drivers, interfaces and stacks' settings. Any other word may be a name.
 PUBLIC_WORDS = frozenset("""

@@ -1,7 +1,7 @@
 """Reads the whole node: the analysis's `ReadRequests` go in, and `Readings` come out."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ibexporter.config import Config
@@ -9,7 +9,6 @@ from ibexporter.inspector.client import Inspector, UmadHelper
 from ibexporter.kernel.cgroups import CgroupTree
 from ibexporter.kernel.mounts import Root
 from ibexporter.model.readings import Pace, Readings, ReadRequests
-from ibexporter.model.workload import Process
 from ibexporter.sampler.jobs.activities import ActivitySampler
 from ibexporter.sampler.jobs.finder import JobFinder
 from ibexporter.sampler.jobs.inspection import Inspection
@@ -41,8 +40,6 @@ class Setup:
     procfs: Root
     collectors: Collection[str]
     config: Config
-    # A pod or cgroup counts as a job only once this holds. The sampler itself knows no MPI or NCCL.
-    may_use_fabric: Callable[[Sequence[Process]], bool]
     inspector_socket: str = ""
     umad_socket: str = ""
     clock: Callable[[], float] = time.monotonic
@@ -60,9 +57,7 @@ class NodeSampler:
         self._workers = Workers()
         self._devices = DeviceSet(setup.sysfs, setup.procfs, config, self._options(config))
         self._finder = None if find_jobs else self._make_finder(config)
-        self._jobs = JobSampler(
-            find_jobs or self._find, self._inspection, setup.procfs.path, setup.may_use_fabric
-        )
+        self._jobs = JobSampler(find_jobs or self._find, self._inspection, setup.procfs.path)
         self._sockets = SocketSampler(setup.procfs, inspector, "tcp" in setup.collectors)
         self._names = NameSampler()
         self._outsiders = OutsiderSampler(inspector)
@@ -82,9 +77,9 @@ class NodeSampler:
     def pace(self, now: float, requests: ReadRequests) -> Pace:
         if requests.names:
             return Pace(SHORTEST_PAUSE_SECONDS, "peers' names are being looked up")
-        if self._jobs.wants_haste(now):
+        if self._jobs.needs_frequent_samples(now):
             return Pace(SHORTEST_PAUSE_SECONDS, "a job is starting or changing")
-        if self._devices.wants_haste(now):
+        if self._devices.needs_frequent_samples(now):
             return Pace(SHORTEST_PAUSE_SECONDS, "a device is changing or still being read")
         limits = {
             "nothing asks for more": IDLE_PAUSE_SECONDS,
@@ -116,8 +111,8 @@ class NodeSampler:
             jobs.start(workers, now)
             workers.wait(timeout)
             jobs.collect(now)
-        devices.start(workers, now, requests, jobs.may_have_jobs, jobs.wants_haste(now))
-        socket_pause = 0 if jobs.wants_haste(now) else requests.socket_pause
+        devices.start(workers, now, requests, jobs.may_have_jobs, jobs.needs_frequent_samples(now))
+        socket_pause = 0 if jobs.needs_frequent_samples(now) else requests.socket_pause
         if not finds_jobs_first:
             jobs.start(workers, now)
         sockets.start(workers, now, jobs.may_show_jobs, socket_pause)

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import profile
 from ibexporter.cli.checks import ANY_LIBRARY, ANY_STACK
-from ibexporter.diagnoses import causes
+from ibexporter.diagnoses import catalogue, causes
 from ibexporter.diagnoses.facts import JobFacts
-from ibexporter.diagnoses.requests import FAULTS, check_requests
+from ibexporter.diagnoses.requests import check_requests
 from ibexporter.kernel import allowlist
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model import profile
 from ibexporter.model.hardware import GpuDirect
 from ibexporter.model.workload import KnownProcess, Runtime
 from tests.support.node import Node
@@ -157,7 +157,7 @@ def test_the_cause_is_named_and_no_other(tree, processes, case):
 
 
 def test_every_cause_has_a_case():
-    assert {case[0] for case in CASES} == set(causes.PRECEDENCE)
+    assert {case[0] for case in CASES} == set(catalogue.CAUSES)
 
 
 def test_nccl_is_in_use_when_pytorch_has_its_watchdog(tree, processes):
@@ -298,5 +298,5 @@ values = st.text(max_size=20) | st.text("^=,:;x0189af[]*\\", max_size=8)
 @given(settings=st.dictionaries(st.sampled_from(allowlist.TRANSPORT_VARIABLES), values, min_size=10))
 def test_any_settings_get_a_known_answer(ports, settings):
     case = JobFacts(ANY_STACK, Runtime(settings, ANY_LIBRARY), ports, holds_device=False)
-    assert {finding.code for finding in causes.explain(case)} <= set(causes.PRECEDENCE)
-    assert {fault.code for fault in check_requests(case)[1]} <= set(FAULTS)
+    assert {finding.code for finding in causes.explain(case)} <= set(catalogue.CAUSES)
+    assert {fault.code for fault in check_requests(case)[1]} <= set(catalogue.REQUEST_FAULTS)

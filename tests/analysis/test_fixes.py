@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import profile
 from ibexporter.diagnoses import causes
 from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.diagnoses.findings import settings
+from ibexporter.model import profile
 from ibexporter.model.hardware import Gid, GpuDirect
 from ibexporter.model.workload import Runtime, SettingsFile
 

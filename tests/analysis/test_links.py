@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter.analysis.link.deltas import CounterTracker
-from ibexporter.analysis.link.health import NOTICES
 from ibexporter.analysis.link.history import PortHistory
-from ibexporter.analysis.link.loads import WINDOW_SECONDS, Count, Loads
+from ibexporter.analysis.link.loads import Count, Loads
+from ibexporter.diagnoses.link_health import HARMLESS_PROBLEMS
 from ibexporter.kernel import drivers
 from ibexporter.model.hardware import Device, DeviceReading, Link, PortId, PortInfo, PortReading
+from ibexporter.model.port_load import WINDOW_SECONDS
 from ibexporter.sampler.ports.port_files import TrafficFiles
 from tests.support.tree import MLX5_HARDWARE, write
 
@@ -220,7 +221,7 @@ def test_packets_spoilt_by_an_earlier_hop_do_not_make_this_link_sick(tree, node)
     port = tree.device()
     node.tick()
     port.counters(port_rcv_remote_physical_errors=500)
-    assert problems(node) == {"remote_errors"} <= set(NOTICES)
+    assert problems(node) == {"remote_errors"} <= set(HARMLESS_PROBLEMS)
     assert problems(node, 301) == set()
 
 

@@ -12,13 +12,13 @@ from functools import partial
 import pytest
 
 from ibexporter import config
-from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
 from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.analysis.tcp.short_connections import ShortConnections
 from ibexporter.kernel.network import Network, open_sockets
 from ibexporter.model.hostlist import HostList
 from ibexporter.model.networking import NetworkReading, Socket
+from ibexporter.model.profile import Role
 from tests.support import testbed as net
 from tests.support.rank import SERVER_PORTS
 from tests.support.waiting import wait_for

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibexporter import config
-from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.connections import TcpAccount, TcpLedger
 from ibexporter.analysis.tcp.peers import PeerContext, Site
 from ibexporter.model.networking import NetworkReading, Socket
+from ibexporter.model.profile import Role
 from tests.support import testbed as net
 from tests.support.daemon import COMMAND
 from tests.support.testbed import Bed

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from ibexporter.cli import checks
+from ibexporter.diagnoses import node_checks
 from ibexporter.model.counters import HARMLESS_WHEN_FULL
 from tests.support import daemon
 from tests.support.tree import write
@@ -61,7 +62,7 @@ def test_no_subnet_manager(tree):
 def warnings(node):
     """Of the checks on ports, with this node as the daemon too."""
     snapshot = node.sample(61)
-    return [(c.topic, c.message) for c in checks.ports(snapshot, snapshot.ports) if c.status != "ok"]
+    return [(c.topic, c.message) for c in node_checks.ports(snapshot, snapshot.ports) if c.status != "ok"]
 
 
 def roce(tree, name, has_address):
@@ -151,7 +152,7 @@ def test_the_unit_is_named_only_where_it_is_installed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("link_layer", "is_offered"), [("InfiniBand", True), ("Ethernet", False)])
 def test_perfquery_is_offered_for_the_one_infiniband_port(tree, node, link_layer, is_offered):
     tree.device("mlx5_3", link_layer=link_layer).counters(link_error_recovery=255)
-    (fix,) = [check.fix for check in checks.ports(node.sample(), ()) if "no higher" in check.message]
+    (fix,) = [check.fix for check in node_checks.ports(node.sample(), ()) if "no higher" in check.message]
     assert fix.startswith("perfquery -R -C mlx5_3 -P 1") if is_offered else not fix
 
 

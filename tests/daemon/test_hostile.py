@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.inspector.client import Inspector
@@ -161,7 +160,7 @@ def test_15_000_short_jobs_leave_memory_descriptors_and_series_flat(tree, monkey
     monkeypatch.setattr(inspection, "read_status", lambda *_: None)
     monkeypatch.setattr(inspection, "MOST_READS_PER_USER", at_once)
     sampler = NodeSampler(
-        Setup(Root(tree.sys), Root(tree.proc), COLLECTORS, Config(), may_use_fabric, clock=lambda: now), find
+        Setup(Root(tree.sys), Root(tree.proc), COLLECTORS, Config(), clock=lambda: now), find
     )
     pipeline = Pipeline(sampler, Config())
     encoder, sizes, finished = Encoder(TEXT, ()), [], 0

@@ -7,12 +7,10 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from ibexporter.analysis.link import health
-from ibexporter.diagnoses import requests
-from ibexporter.diagnoses.causes import BY_CODE
-from ibexporter.diagnoses.findings.kinds import KINDS
+from ibexporter.diagnoses.catalogue import CAUSES, FINDINGS, PORT_PROBLEMS
 from tests.support import daemon
 from tests.support.daemon import Daemon
+from tests.support.demo import DEMO_FINDINGS
 from tests.support.processes import Processes
 from tests.support.scrape import fetch
 from tests.support.waiting import wait_for
@@ -94,25 +92,21 @@ def plotted(page, table, key):
     return cell.evaluate("({plot}) => [plot.data[0], plot.data[1], [plot.scales.x.max, plot.scales.y.max]]")
 
 
-def test_every_problem_and_fault_has_a_fix():
-    assert (health.FIXES.keys(), requests.FIXES.keys()) == (health.PROBLEMS.keys(), requests.FAULTS.keys())
-
-
 def test_what_needs_attention_comes_first_in_words_with_a_fix_to_copy(nodes, visit):
     page = visit(nodes[0], permissions=["clipboard-read"])
-    first, cause = page.locator("#notices li").first, BY_CODE["nccl_ib_disabled"]
+    first, cause = page.locator("#notices li").first, CAUSES["nccl_ib_disabled"]
     expect(first).to_contain_text(f"Job 101: Fallen back to TCP. {cause.summary}")
     first.get_by_role("button").click()
     assert page.evaluate("navigator.clipboard.readText()").endswith(
         f"{cause.summary}\nFor the user: {cause.fix}"
     )
-    expect(row(page, "notices", "errors")).to_contain_text(f"mlx5_7/1: {health.PROBLEMS['errors']}")
+    expect(row(page, "notices", "errors")).to_contain_text(f"mlx5_7/1: {PORT_PROBLEMS['errors'].summary}")
     expect(row(page, "notices", "pkey_absent")).to_contain_text("Job 103")
     assert "0x8005" not in page.content()
     expect(row(page, "ports", "mlx5_6/1").locator(".badge")).to_have_text("active")  # only congested
     other = visit(nodes[3])
-    for kind in KINDS.values():
-        assert kind.summary in page.inner_text("#notices") + other.inner_text("#notices")
+    for code in DEMO_FINDINGS:
+        assert FINDINGS[code].summary in page.inner_text("#notices") + other.inner_text("#notices")
 
 
 def test_ports_show_use_lanes_and_every_job(nodes, visit):

@@ -9,15 +9,14 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from pytest import approx
 
-from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.demo.gpu_node import LINK_BYTES_PER_SECOND
 from ibexporter.demo.templates import ODD_NODE_SHARE, TEMPLATES
-from ibexporter.diagnoses.causes import BY_CODE
-from ibexporter.diagnoses.findings.kinds import KINDS
-from ibexporter.diagnoses.requests import FAULTS
+from ibexporter.diagnoses.catalogue import CAUSES, FINDINGS, REQUEST_FAULTS
+from ibexporter.diagnoses.link_health import PROBLEMS
 from tests.dashboards import drawing
 from tests.dashboards.drawing import View, amount
 from tests.support.dashboards import dashboards, demo_cluster
+from tests.support.demo import DEMO_FINDINGS
 from tests.support.monitoring import Prometheus
 from tests.support.processes import Processes
 from tests.support.waiting import wait_for
@@ -188,7 +187,7 @@ def test_a_rail_shows_its_true_use_on_the_chosen_nodes(show, job, rail):
 
 
 def test_a_fallback_has_its_cause_and_fix_in_words(show):
-    view, rule = show("job", job="finetune"), BY_CODE["nccl_ib_disabled"]
+    view, rule = show("job", job="finetune"), CAUSES["nccl_ib_disabled"]
     assert (view["Verdict"]["text"], view["Verdict"]["colour"].lower()) == ("Fell back to TCP", RED)
     assert view["What to fix"]["rows"][0] == {
         "Cause or finding": rule.summary,
@@ -204,11 +203,13 @@ def test_findings_faults_and_sick_links_are_in_words(show):
     view = show("job", job="seismic")
     fixes = {row["Cause or finding"]: row["Fix"] for row in view["What to fix"]["rows"]}
     for code in ("sick_link", "congested", "retransmitting", "shared_slot"):
-        assert fixes[KINDS[code].summary] == KINDS[code].fix
-    assert by("Problem", view["Problems on its links"])[PROBLEMS["errors"]]["Device"] == "mlx5_7"
+        assert fixes[FINDINGS[code].summary] == FINDINGS[code].fix
+    assert by("Problem", view["Problems on its links"])[PROBLEMS["errors"].summary]["Device"] == "mlx5_7"
     assert set(view.lines["Congestion: waiting for credit"]) == {"mlx5_6/1", "mlx5_7/1"}
     assert not [line for line in view.lines["Who else sent on its ports"] if line.startswith("job ")]
-    assert FAULTS["pkey_absent"] in by("Cause or finding", show("job", job="molecules")["What to fix"])
+    assert REQUEST_FAULTS["pkey_absent"].summary in by(
+        "Cause or finding", show("job", job="molecules")["What to fix"]
+    )
 
 
 def test_a_key_stays_hexadecimal_and_a_neighbour_is_named(show):
@@ -247,7 +248,7 @@ def test_the_cluster_tells_sick_links_from_busy_ones(show):
     assert view["Congested links"]["colour"].lower() != RED == view["Sick links"]["colour"].lower()
     assert {(row["Node"], row["Device"]) for row in view["Links to repair"]["rows"]} == {("gpu01", "mlx5_7")}
     assert {row["Finding"] for row in view["Findings now"]["rows"]} == {
-        kind.summary for kind in KINDS.values()
+        FINDINGS[code].summary for code in DEMO_FINDINGS
     }
     assert view["Jobs by fabric use"]["rows"][0]["Name"] == "train-llm"
     link = parse_qs(urlsplit(view["Jobs on TCP now"]["links"][IDS["finetune"]]).query)
@@ -276,5 +277,5 @@ def test_the_history_names_the_cause(show):
     view = show("history")
     assert view["Jobs that fell back"]["text"] == "1"
     assert view["By job"]["rows"][0]["Job"] == IDS["finetune"]
-    assert view["By cause"]["rows"][0]["Fix"] == BY_CODE["nccl_ib_disabled"].fix
+    assert view["By cause"]["rows"][0]["Fix"] == CAUSES["nccl_ib_disabled"].fix
     assert view.level("Nodes on TCP, by cause", "nccl_ib_disabled") == 2

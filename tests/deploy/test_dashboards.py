@@ -6,7 +6,7 @@ import time
 import pytest
 
 from grafana import generate
-from ibexporter.model.verdicts import GRAVITY, REAL_PART
+from ibexporter.model.verdicts import BY_SEVERITY, LEAST_VERDICT_SHARE
 from tests.support import daemon, history
 from tests.support.daemon import Daemon
 from tests.support.dashboards import choices, dashboards, demo_cluster, query_variables, run, selections
@@ -62,8 +62,8 @@ def test_every_series_of_a_node_follows_the_choice(name, choice):
 def test_the_rules_rank_verdicts_as_the_code_does():
     rules = (EXAMPLES / "recording.yml").read_text()
     ranks = re.findall(r'(\d) \* life:ib_job_verdict:one{verdict="(\w+)"}', rules)
-    assert ranks == [(str(rank), verdict) for rank, verdict in enumerate(GRAVITY, start=1)]
-    assert f"group_left () {REAL_PART} * sum" in rules
+    assert ranks == [(str(rank), verdict) for rank, verdict in enumerate(BY_SEVERITY, start=1)]
+    assert f"group_left () {LEAST_VERDICT_SHARE} * sum" in rules
 
 
 @pytest.fixture(scope="module")

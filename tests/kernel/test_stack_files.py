@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import profile
 from ibexporter.cli.job import with_own_files
 from ibexporter.diagnoses import causes
 from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.kernel import allowlist, stack_files
 from ibexporter.kernel.processes import ProcessReader
+from ibexporter.model import profile
 from ibexporter.model.snapshot import JobLife, JobState, JobView
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import KnownProcess, Runtime, SettingsFile

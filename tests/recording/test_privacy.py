@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ibexporter.analysis.job import profile
 from ibexporter.config import Peers
 from ibexporter.demo.flows import FlowKind
 from ibexporter.demo.simulation import LOCAL, PEER, SUBNET, UCX, VERBS
 from ibexporter.diagnoses import causes
+from ibexporter.model import profile
 from ibexporter.model.counters import Counter
 from ibexporter.model.readings import Readings, SourceStatus
 from ibexporter.model.records import Record

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from ibexporter.analysis.job.profile import may_use_fabric
 from ibexporter.cli.main import COLLECTORS
 from ibexporter.config import Config
 from ibexporter.kernel.mounts import Root
@@ -29,7 +28,6 @@ class Node:
                 Root(self.tree.proc),
                 COLLECTORS,
                 config,
-                may_use_fabric,
                 "",
                 self.umad_socket,
                 clock=lambda: self.now,

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import NO_RUNTIME, Profile, library
 from ibexporter.analysis.job.verdict import VerdictFigures, VerdictTracker
-from ibexporter.analysis.link.lane_use import LaneRequest
 from ibexporter.diagnoses import causes
 from ibexporter.diagnoses.facts import JobFacts
 from ibexporter.diagnoses.requests import check_requests, lane_request_of
-from ibexporter.model.hardware import PortId
+from ibexporter.model.hardware import LaneRequest, PortId
+from ibexporter.model.profile import NO_RUNTIME, Profile, library
 from ibexporter.model.records import Record
 from ibexporter.model.snapshot import Finding, JobState, PortState
 from ibexporter.model.verdicts import Verdict

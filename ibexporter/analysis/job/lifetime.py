@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ibexporter.model.snapshot import Finding, JobLife, JobState, JobStep
-from ibexporter.model.verdicts import GRAVITY, Verdict, gravest, overall
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict, most_severe, overall
 
 # Time spent reaching a verdict belongs to that verdict, unless it takes longer than this.
 LONGEST_DECISION_SECONDS = 60
@@ -62,7 +62,7 @@ class Lifetime:
             steps = [*self._steps, self._step.summary(rdma, tcp)]
             if len(steps) > MOST_STEPS:
                 # The step with the mildest verdict goes, so that a fallback stays in the list.
-                steps.remove(max(steps[:-1], key=lambda step: GRAVITY.index(step.verdict)))
+                steps.remove(max(steps[:-1], key=lambda step: BY_SEVERITY.index(step.verdict)))
                 self._steps_left_out += 1
             self._steps = tuple(steps)
         self._step = None if name is None else _Step(name, rdma, tcp)
@@ -71,7 +71,7 @@ class Lifetime:
         verdict = overall(self._seconds)
         if not (state.ended and self._seconds):
             # The verdict that holds now counts, however short it has been.
-            verdict = gravest([verdict, state.verdict])
+            verdict = most_severe([verdict, state.verdict])
         fallback_seconds = tuple(
             (code, causes[0].actor, seconds)
             for (its_verdict, code), (seconds, causes) in self._by_cause.items()

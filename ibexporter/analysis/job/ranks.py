@@ -1,23 +1,17 @@
 """Tells from readings of a job's processes what its ranks are doing."""
 
 from collections.abc import Collection
-from enum import Enum
 
-from ibexporter.model.workload import Activity, JobActivity
+from ibexporter.model.workload import Activity, JobActivity, RankState
 
-STOPPED_STATES, BLOCKED_STATE, SLEEPING_STATE = ("T", "t"), "D", "S"
+# These are the letters of /proc/PID/stat.
+STOPPED_STATES = ("T", "t")
+BLOCKED_STATE = "D"
+SLEEPING_STATE = "S"
 # A rank that waits for its peers takes a whole core. Watchdog threads and idle servers take a few percent.
 SPINNING_CORES = 0.2
 # Logs and heartbeats stay far below this, and a checkpoint far above.
 FILE_BYTES_PER_SECOND = 1_000_000
-
-
-class RankState(Enum):
-    UNKNOWN = "unknown"
-    SUSPENDED = "suspended"  # every rank is stopped or frozen
-    FILE_IO = "file_io"  # by any of the job's processes
-    ASLEEP = "asleep"  # every rank
-    ACTIVE = "active"  # some rank spins, computes or is blocked in the kernel
 
 
 class RankActivity:

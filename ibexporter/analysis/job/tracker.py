@@ -13,19 +13,19 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ibexporter.analysis.job.explanation import ExplainedVerdict, Explainer, JobSample, NodeState, facts_of
-from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, FindingTracker, JobBytes, Subject
+from ibexporter.analysis.job.finding_tracker import POLLING_SERVERS, FindingTracker, JobBytes, RunningJob
 from ibexporter.analysis.job.lifetime import Lifetime
 from ibexporter.analysis.job.port_use import JobPorts, JobPortUse
-from ibexporter.analysis.job.profile import Profile, Role, build_profile
 from ibexporter.analysis.job.totals import Totals
 from ibexporter.analysis.job.verdict import ON_TCP, Circumstances, VerdictFigures, VerdictTracker
-from ibexporter.analysis.link.loads import FabricUse
 from ibexporter.analysis.networks import JobSockets
 from ibexporter.analysis.rdma.owners import JobAccess
 from ibexporter.analysis.tcp.connections import TcpAccount
 from ibexporter.diagnoses import causes
 from ibexporter.model.hardware import PortId
 from ibexporter.model.hostlist import HostList
+from ibexporter.model.port_load import FabricUse
+from ibexporter.model.profile import Profile, Role, build_profile
 from ibexporter.model.snapshot import JobState, JobView, PortState
 from ibexporter.model.verdicts import Verdict
 from ibexporter.model.workload import TICKS_PER_SECOND, JobActivity, JobReading
@@ -192,7 +192,7 @@ class JobTracker:
         profile, reading, peers = self._profile, self.reading, self._tcp.peers
         if reading.obstacle or self.state.unknown_reason in REASONS_THAT_HIDE_TRAFFIC:
             profile = Profile()
-        subject = Subject(
+        running = RunningJob(
             reading.id,
             causes.carrier(facts_of(profile, ports, bool(self._ports.opened), self._node_network)),
             frozenset(reading.pids),
@@ -205,7 +205,7 @@ class JobTracker:
             is_server=any(process.name.startswith(POLLING_SERVERS) for process in reading.processes),
             activity=activity,
         )
-        self.findings.look(now, subject, fabric)
+        self.findings.look(now, running, fabric)
         self._update_state(now)
 
     def view(self, now: float) -> JobView:

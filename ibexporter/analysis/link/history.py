@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from ibexporter.analysis.link import lane_use, retries
 from ibexporter.analysis.link.congestion import Congestion
 from ibexporter.analysis.link.deltas import CounterTracker
-from ibexporter.analysis.link.health import LINK_DOWNS, Health, Siblings
 from ibexporter.analysis.link.lane_use import LaneUse
 from ibexporter.analysis.link.retries import Retries
 from ibexporter.analysis.link.traffic import Interval, Traffic
+from ibexporter.diagnoses.link_health import LINK_DOWNS, Health, Siblings
 from ibexporter.model.counters import Counter
 from ibexporter.model.hardware import DeviceReading, PortReading
 from ibexporter.model.records import TX, Pair, Record

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec.structs import replace
 
 from ibexporter.analysis.link.deltas import CounterTracker
-from ibexporter.analysis.link.health import OUTAGES, Siblings
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.traffic import Interval
+from ibexporter.diagnoses.link_health import OUTAGES, Siblings
 from ibexporter.model.hardware import Device, DeviceReading, PortId
 from ibexporter.model.snapshot import CounterValues, PortState
 from ibexporter.model.usage import Usage

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from ibexporter.analysis.link.congestion import PAUSES, WAITS
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter
-from ibexporter.model.hardware import Tables
+from ibexporter.model.hardware import LaneRequest, Tables
 from ibexporter.model.records import TX, Pair, Record, add
 
 # A port counts by one of these kinds of lane.
@@ -21,13 +21,6 @@ BYTES = {VL: counters.VL_BYTES, SL: counters.SL_BYTES, PRIORITY: counters.PRIORI
 
 # A delay is the ticks of transmit wait, and the seconds paused by the other end.
 Delay = tuple[float, float]
-
-
-class LaneRequest(Record, frozen=True):
-    """What a job's settings ask of the fabric."""
-
-    service_level: int = 0
-    traffic_class: int = 0
 
 
 class LaneUse(Record, frozen=True):

@@ -11,13 +11,12 @@ from msgspec.structs import replace
 
 from ibexporter.analysis.link.bursts import Bursts, Refreshes
 from ibexporter.analysis.link.deltas import Advance
-from ibexporter.analysis.link.health import capacity
-from ibexporter.model.hardware import DeviceReading, Ipoib, PortReading
+from ibexporter.model.hardware import DeviceReading, Ipoib, PortReading, capacity
 from ibexporter.model.records import RX, TX, MaybePair, Pair, Record, add, subtract
 from ibexporter.model.usage import Queries
 
 # The port counts these bytes of InfiniBand's headers on each IPoIB packet, and the interface does not.
-IPOIB_HEADERS = 32
+IPOIB_HEADER_BYTES = 32
 # With fewer bytes sent over IPoIB than this, the port's other traffic hides whether it counts them.
 IPOIB_PROOF_BYTES = 1 << 18
 # RDMA can match IPoIB's bytes by chance, so this many readings in a row must match.
@@ -81,7 +80,7 @@ class IpoibPart:
         sent, received, *packets = (
             a.to(value, now) or 0 for a, value in zip(self._totals, totals, strict=True)
         )
-        fresh = (sent + IPOIB_HEADERS * packets[TX], received + IPOIB_HEADERS * packets[RX])
+        fresh = (sent + IPOIB_HEADER_BYTES * packets[TX], received + IPOIB_HEADER_BYTES * packets[RX])
         self._compare(sent, fresh[TX], moved[TX])
         if self.status == "not_counted":
             self._ahead = (0, 0)

@@ -15,7 +15,7 @@ from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, excess_bytes
 from ibexporter.analysis.rdma.sequences import IN_FLIGHT_PACKETS, Advances, Sequences, Step
 from ibexporter.model.records import RX, TX, Pair, add
-from ibexporter.model.usage import LONGEST_WAIT, SEQUENCE_RANGE, Outsider, Owner, Queries
+from ibexporter.model.usage import LONGEST_WAIT_SECONDS, SEQUENCE_RANGE, Outsider, Owner, Queries
 
 # A queue pair that has gone all the way round seldom ends this close to where it began.
 SHORT_ADVANCE_PACKETS = SEQUENCE_RANGE // 256
@@ -77,7 +77,7 @@ class Backlog:
         if interval.bytes is not None and not self._queried and not any(self._open.bytes):
             self._open = None  # Nothing has moved, so the last answers still hold.
             return []
-        if any(e.numbered for e in waiting) and interval.end - waiting[0].start <= LONGEST_WAIT:
+        if any(e.numbered for e in waiting) and interval.end - waiting[0].start <= LONGEST_WAIT_SECONDS:
             return []
         return self._release_unmeasured()
 

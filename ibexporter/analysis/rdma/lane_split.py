@@ -23,7 +23,7 @@ from ibexporter.analysis.rdma.smoothing import (
     scaled,
 )
 from ibexporter.model.records import RX, TX, Pair, add, subtract
-from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner
+from ibexporter.model.usage import LONGEST_WAIT_SECONDS, Outsider, Owner
 
 SHARED = Account(UNATTRIBUTED, Outsider.UNKNOWN.value)
 # The lanes are read at another moment than the port, so they may lack this share of its bytes and still agree.
@@ -143,7 +143,7 @@ class LaneSplit:
     def is_overdue(self, now: float) -> bool:
         """Says whether the open period should end although the lanes have not been read."""
         period = self._periods[-1]
-        return now - period.start > (LONGEST_WAIT if period.held else LONGEST_PERIOD_SECONDS)
+        return now - period.start > (LONGEST_WAIT_SECONDS if period.held else LONGEST_PERIOD_SECONDS)
 
     def count(
         self, start: float, moved: Pair, asked_lanes: Mapping[str, str], is_settled: bool = False

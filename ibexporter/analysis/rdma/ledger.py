@@ -15,7 +15,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from ibexporter.analysis.link.history import PortHistory, Sweep
-from ibexporter.analysis.link.lane_use import LaneRequest, LaneUse, lane_of
+from ibexporter.analysis.link.lane_use import LaneUse, lane_of
 from ibexporter.analysis.link.traffic import Interval
 from ibexporter.analysis.rdma.backlog import Backlog
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
@@ -34,8 +34,9 @@ from ibexporter.analysis.rdma.smoothing import (
     Amounts,
     SmoothedCounters,
 )
+from ibexporter.model.hardware import LaneRequest
 from ibexporter.model.records import RX, TX, Pair, add
-from ibexporter.model.usage import LONGEST_WAIT, Outsider, Owner, Watch
+from ibexporter.model.usage import LONGEST_WAIT_SECONDS, Outsider, Owner, Watch
 
 IPOIB = "ipoib"
 # After this long without traffic, no more evidence will come and no rate needs smoothing, so all is credited.
@@ -226,7 +227,7 @@ class PortLedger:
             if rate and amount == interval.bytes and sum(amount) * (1 - OWN_PORT_SHARE) > sum(interval.ipoib):
                 rate = max(rate, interval.peak)
             outcome.rates[account.name] = max(rate, outcome.rates.get(account.name, 0))
-        self._smoothed.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT))
+        self._smoothed.add(amounts, by=interval.start + min(seconds, LONGEST_WAIT_SECONDS))
 
     def _new_evidence(self, interval: Interval, owners: Owners) -> Evidence:
         unmeasured, measured = owners.unmeasured, owners.measured

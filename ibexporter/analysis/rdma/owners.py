@@ -6,8 +6,7 @@ should query.
 
 from collections.abc import Mapping
 
-from ibexporter.analysis.link.lane_use import LaneRequest
-from ibexporter.model.hardware import Device
+from ibexporter.model.hardware import Device, LaneRequest
 from ibexporter.model.records import Record
 from ibexporter.model.usage import Outsider, Owner, Usage, Watch
 

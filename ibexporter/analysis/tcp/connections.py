@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import Role
 from ibexporter.analysis.tcp.exchange import Exchange
 from ibexporter.analysis.tcp.peers import JobPeers, PeerContext
 from ibexporter.model.networking import NetworkReading, Socket
+from ibexporter.model.profile import Role
 from ibexporter.model.records import RX, TX
 
 # A dump can miss a socket, and a close event can come late. Remembering it for a while counts neither twice.

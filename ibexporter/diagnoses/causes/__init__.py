@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ibexporter.analysis.job.profile import MOONCAKE, NCCL, RCCL, UCX, spans_nodes
 from ibexporter.diagnoses.causes import host, mooncake, mpich, nccl, openmpi, transports
-from ibexporter.diagnoses.facts import OPERATOR, JobFacts, Rule
+from ibexporter.diagnoses.entry import OPERATOR, Diagnosis
+from ibexporter.diagnoses.facts import JobFacts
+from ibexporter.model.profile import MOONCAKE, NCCL, RCCL, UCX, spans_nodes
 from ibexporter.model.snapshot import Finding
 
 # The first that applies is the main cause.
@@ -55,17 +56,14 @@ RULES = (
 # A program loads these to move data between nodes, while its NCCL may well stay within one.
 TRANSFER_STACKS = (UCX, MOONCAKE)
 
-UNDETERMINED = Rule(
+UNDETERMINED = Diagnosis(
     "undetermined",
     "No known cause fits.",
-    lambda facts: "Nothing in the ranks' settings, libraries or limits explains it.",
     "Look for settings that the program makes itself. To see the stack's reasons, rerun with NCCL_DEBUG=INFO, "
     "UCX_LOG_LEVEL=info or FI_LOG_LEVEL=info.",
     OPERATOR,
+    severity="bad",
 )
-
-BY_CODE = {rule.code: rule for rule in (*RULES, UNDETERMINED)}
-PRECEDENCE = {code: position for position, code in enumerate(BY_CODE, start=1)}
 
 
 def explain(facts: JobFacts) -> tuple[Finding, ...]:
@@ -80,7 +78,9 @@ def explain(facts: JobFacts) -> tuple[Finding, ...]:
         found.append(
             memlock if found else replace(memlock, inferred=True, confirm="a rerun with a higher limit")
         )
-    main, *others = found or filter(None, [UNDETERMINED.apply(facts)])
+    main, *others = found or [
+        UNDETERMINED.found("Nothing in the ranks' settings, libraries or limits explains it.")
+    ]
     block = one_block([command for cause in (main, *others) for command in cause.commands])
     # On TCP the job at least runs. Sent to an adapter, it would fail to register its buffers.
     # A container is often given CAP_IPC_LOCK, which lifts the limit.

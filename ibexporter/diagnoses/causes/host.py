@@ -1,6 +1,8 @@
 """Causes in the node or the container, whatever the stack."""
 
-from ibexporter.diagnoses.facts import OPERATOR, JobFacts, rule
+from ibexporter.diagnoses.causes.cause_rule import rule
+from ibexporter.diagnoses.entry import OPERATOR
+from ibexporter.diagnoses.facts import JobFacts
 
 LOW_MEMLOCK = 64 << 20
 PROVIDERS = {"hfi1": "hfi1verbs", "qib": "ipathverbs", "irdma": "(irdma|i40iw)"}

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from ibexporter.analysis.job.profile import MOONCAKE
-from ibexporter.diagnoses.facts import JobFacts, clear, rule
+from ibexporter.diagnoses.causes.cause_rule import rule
+from ibexporter.diagnoses.facts import JobFacts, clear
+from ibexporter.model.profile import MOONCAKE
 
 FORCE_TCP, PROTOCOL = "MC_FORCE_TCP", "MOONCAKE_PROTOCOL"
 

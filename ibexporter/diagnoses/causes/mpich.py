@@ -2,8 +2,10 @@
 
 import re
 
-from ibexporter.analysis.job.profile import INTEL_MPI, MPICH, MVAPICH
-from ibexporter.diagnoses.facts import OPERATOR, JobFacts, clear, rule
+from ibexporter.diagnoses.causes.cause_rule import rule
+from ibexporter.diagnoses.entry import OPERATOR
+from ibexporter.diagnoses.facts import JobFacts, clear
+from ibexporter.model.profile import INTEL_MPI, MPICH, MVAPICH
 
 FABRIC_VARIABLES = ("I_MPI_FABRICS", "I_MPI_FABRICS_LIST", "I_MPI_DEVICE")
 HCA_VARIABLES = ("MV2_IBA_HCA", "MVP_IBA_HCA")

@@ -3,7 +3,8 @@
 import re
 from functools import partial
 
-from ibexporter.diagnoses.facts import JobFacts, clear, rule
+from ibexporter.diagnoses.causes.cause_rule import rule
+from ibexporter.diagnoses.facts import JobFacts, clear
 from ibexporter.model.snapshot import PortState
 
 

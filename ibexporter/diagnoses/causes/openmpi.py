@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from ibexporter.analysis.job.profile import OPEN_MPI, is_under
+from ibexporter.diagnoses.causes.cause_rule import rule
 from ibexporter.diagnoses.causes.host import no_verbs_provider
-from ibexporter.diagnoses.facts import OPERATOR, JobFacts, clear, rule, selects
+from ibexporter.diagnoses.entry import OPERATOR
+from ibexporter.diagnoses.facts import JobFacts, clear, selects
+from ibexporter.model.profile import OPEN_MPI, is_under
 
 PML, BTL, MTL = "OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"
 # The ways in which Open MPI reaches each adapter by itself. UCX is its way to the rest.

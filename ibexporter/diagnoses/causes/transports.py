@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from ibexporter.analysis.job.profile import ucx_allows
+from ibexporter.diagnoses.causes.cause_rule import rule
 from ibexporter.diagnoses.causes.openmpi import choose_a_path
-from ibexporter.diagnoses.facts import OPERATOR, Commands, JobFacts, clear, rule, selects
+from ibexporter.diagnoses.entry import OPERATOR
+from ibexporter.diagnoses.facts import Commands, JobFacts, clear, selects
+from ibexporter.model.profile import ucx_allows
 from ibexporter.model.snapshot import PortState
 
 # The names by which UCX_TLS can choose each transport.

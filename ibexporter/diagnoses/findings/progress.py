@@ -2,24 +2,33 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ibexporter.analysis.job.ranks import RankState
-from ibexporter.analysis.link.loads import FabricUse, Load
 from ibexporter.diagnoses.causes import host
-from ibexporter.diagnoses.facts import OPERATOR, JobFacts
-from ibexporter.diagnoses.findings import kinds
+from ibexporter.diagnoses.entry import OPERATOR, Diagnosis
+from ibexporter.diagnoses.facts import JobFacts
+from ibexporter.diagnoses.findings.ports import RETRANSMITTING, SICK_LINK
 from ibexporter.diagnoses.findings.settings import bad_gid, restriction, sparse_gids
 from ibexporter.diagnoses.requests import check_requests
 from ibexporter.model.hardware import PortId
+from ibexporter.model.port_load import FabricUse, Load
 from ibexporter.model.snapshot import Finding
 from ibexporter.model.usage import QUEUE_PAIR_STATES, RTR, RTS, SQD
+from ibexporter.model.workload import RankState
 
-# From outside, a long compute phase looks like a hang. So it takes much longer where nothing else points to one.
-STALL_SECONDS, STALL_PAUSES = 90, 10
-EXPLAINED_STALL_SECONDS, EXPLAINED_STALL_PAUSES = 10, 2
+# From outside, a long compute phase looks like a hang. So silence must last this long, and this many of the job's
+# longest pauses, where nothing else points to one.
+STALL_SECONDS = 90
+STALL_PAUSES = 10
+# A link that failed at the same time explains the silence, so much less will do.
+EXPLAINED_STALL_SECONDS = 10
+EXPLAINED_STALL_PAUSES = 2
+# Traffic that lasted less may only have been the job's start-up.
 STEADY_SECONDS = 30
-CONNECT_SECONDS, EXPLAINED_CONNECT_SECONDS = 300, 40
+# Large jobs take minutes to connect. Where a fault fits, the shorter time will do.
+CONNECT_SECONDS = 300
+EXPLAINED_CONNECT_SECONDS = 40
 # The ranks' activity and queue pairs are asked for this early, because reading them takes a few samples.
-QUIET_SECONDS, SLOW_TO_CONNECT_SECONDS = 5, 30
+QUIET_SECONDS = 5
+SLOW_TO_CONNECT_SECONDS = 30
 # A link's fault is noticed up to a sweep before or after the traffic stops.
 COINCIDENCE_SECONDS = 20
 STOPPING_PROBLEMS = {
@@ -29,9 +38,37 @@ STOPPING_PROBLEMS = {
 }
 WHERE_THEY_WAIT = "gdb -p PID -batch -ex bt, or py-spy dump --pid PID, on a rank"
 
+STALLED = Diagnosis(
+    "stalled",
+    "Steady traffic has stopped for far longer than the job's own pauses.",
+    "If a link failed, have it repaired, and restart the job from its checkpoint. Otherwise see where the "
+    "ranks wait.",
+    severity="bad",
+    condition="With a link that failed at that time: after 10 seconds, and twice its longest pause. Otherwise it is "
+    "inferred, after 90 seconds and ten times its longest pause. Ranks that wait for a peer spin, so it is "
+    "not inferred while all ranks sleep, while the job reads or writes 1 MB/s of files, or while storage is "
+    "at work on its ports. A suspended job never gets it, and vLLM and SGLang, which spin between requests, "
+    "only from a link. A job's first long compute phase looks like a hang, as does waiting for a checkpoint "
+    "that another node writes. Once traffic resumes it is forgotten, and counts as a pause. A hang in which "
+    "every rank sleeps is missed.",
+)
+NEVER_CONNECTED = Diagnosis(
+    "never_connected",
+    "The ranks are up, but have exchanged nothing with the job's other nodes.",
+    "Any one node can hold it up, so run `ibexporter doctor` on each. Mend what is wrong, and restart the "
+    "job.",
+    severity="bad",
+    condition="Always inferred. After 40 seconds if something fits: a dead port, a GID, a partition key, retries, queue"
+    " pairs that are not ready, or a low limit on locked memory. Otherwise after five minutes in which the "
+    "ranks have tried to connect and have not slept or read files, unless storage's pings may hide that. NCCL"
+    " with no queue pair is taken to use NVLink alone. It is forgotten if the ranks connect.",
+)
+# A job with one of these gets nowhere.
+STUCK_CODES = (STALLED.code, NEVER_CONNECTED.code)
+
 
 class Progress:
-    """Of one set of ranks."""
+    """Remembers when one set of ranks had traffic, and holds the rules of the two entries above."""
 
     def __init__(self, now: float) -> None:
         self.began = now
@@ -80,11 +117,9 @@ class Progress:
         )
         running, unexplained = now - max(last, self._suspended_at), now - max(last, self._excused_at)
         if changes and running >= max(EXPLAINED_STALL_SECONDS, EXPLAINED_STALL_PAUSES * pause):
-            yield kinds.STALLED.found(f"{evidence} At that time, {' and '.join(changes)}.", actor=OPERATOR)
+            yield STALLED.found(f"{evidence} At that time, {' and '.join(changes)}.", actor=OPERATOR)
         elif last - first >= STEADY_SECONDS and unexplained >= max(STALL_SECONDS, STALL_PAUSES * pause):
-            yield kinds.STALLED.found(
-                f"{evidence} Nothing changed on this node's links.", confirm=WHERE_THEY_WAIT
-            )
+            yield STALLED.found(f"{evidence} Nothing changed on this node's links.", confirm=WHERE_THEY_WAIT)
 
     def never_connected(
         self,
@@ -110,7 +145,7 @@ class Progress:
         waited, reach = now - self.began, _how_far(facts, domains, states)
         amount = "next to nothing" if has_received else "nothing"
         fits = f" What fits: {' '.join(suspect.evidence for suspect in suspects)}" if suspects else ""
-        yield kinds.NEVER_CONNECTED.found(
+        yield NEVER_CONNECTED.found(
             f"In {waited:.0f} s the ranks have received {amount} from the other nodes. {reach}{fits}",
             [command for suspect in suspects for command in suspect.commands],
             WHERE_THEY_WAIT,
@@ -145,10 +180,10 @@ def _suspects(facts: JobFacts, domains: Collection[str], loads: Mapping[PortId, 
     if bare and len(bare) == len(restriction(facts)[1]):
         dead.append(f"{bare[0].id} has no GID with an IP address.")
     found = (
-        kinds.SICK_LINK.found(" ".join(dead)) if dead else None,
+        SICK_LINK.found(" ".join(dead)) if dead else None,
         bad_gid(facts) or sparse_gids(facts),
         *(
-            kinds.RETRANSMITTING.found(
+            RETRANSMITTING.found(
                 f"{port.id} retries in vain, as with no route, or packets over its MTU of {port.info.mtu}."
             )
             for port in facts.active

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ibexporter.analysis.job.profile import MVAPICH, NCCL
 from ibexporter.diagnoses.causes.nccl import hca_selects
 from ibexporter.diagnoses.causes.transports import ucx_selects
-from ibexporter.diagnoses.facts import USER, JobFacts
-from ibexporter.diagnoses.findings.kinds import BAD_GID, GPUDIRECT_OFF
+from ibexporter.diagnoses.entry import OPERATOR, USER, Diagnosis
+from ibexporter.diagnoses.facts import JobFacts, JobOnFabric
 from ibexporter.model.hardware import GID_SLOTS, GpuDirect
+from ibexporter.model.profile import MVAPICH, NCCL
 from ibexporter.model.snapshot import Finding, PortState
 
-NCCL_GID, UCX_GID = "NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX"
+NCCL_GID = "NCCL_IB_GID_INDEX"
+UCX_GID = "UCX_IB_GID_INDEX"
+GDR_LEVEL = "NCCL_NET_GDR_LEVEL"
 # No adapter is as close to a GPU as these.
-GDR_LEVEL, TOO_CLOSE = "NCCL_NET_GDR_LEVEL", ("0", "LOC", "NVL", "NVB")
+TOO_CLOSE = ("0", "LOC", "NVL", "NVB")
 ACS = "Ask the operator before you remove it: a node with PCIe ACS on may need it."
 
 
@@ -58,6 +60,20 @@ def like_ports(port: PortState, ports: Sequence[PortState]) -> list[PortState]:
         and kind(p) == kind(port)
         and card(p) != card(port)
     ]
+
+
+BAD_GID = Diagnosis(
+    "bad_gid",
+    "The GID index that is set is empty, link-local or RoCE v1, although a routable RoCE v2 one exists.",
+    "Use the routable one. Indexes differ between nodes, so it is safest to let a recent stack choose.",
+    condition="It is read from the stack's variable and the first 16 slots of the port's table. A job in a network "
+    "namespace of its own, such as a macvlan pod, has other GIDs and is not judged.",
+)
+
+
+def bad_gid_in_use(job: JobOnFabric) -> Iterator[Finding]:
+    if job.has_resources and (finding := bad_gid(job.facts)):
+        yield finding
 
 
 def bad_gid(facts: JobFacts) -> Finding | None:
@@ -123,6 +139,22 @@ def sparse_gids(facts: JobFacts) -> Finding | None:
             evidence = f"The first GIDs of {port.id} are empty, which older NCCL trips over. Index {good[0]} is good."
             return BAD_GID.found(evidence, _mend_gid(facts, NCCL_GID, good[0]))
     return None
+
+
+GPUDIRECT_OFF = Diagnosis(
+    "gpudirect_off",
+    "NCCL cannot use GPUDirect RDMA, so it copies GPU data through the host's memory.",
+    "Remove any setting that turns it off. The node needs the nvidia_peermem module, or NVIDIA's open kernel "
+    "module.",
+    OPERATOR,
+    condition="NCCL with CUDA is on RDMA, and a setting turns it off, or the node has neither module. An adapter that "
+    "is too far from its GPU, and a kernel too old for DMA-BUF, are not noticed.",
+)
+
+
+def gpudirect_off_in_use(job: JobOnFabric) -> Iterator[Finding]:
+    if job.has_resources and not job.avoids_fabric and (finding := gpudirect_off(job.facts)):
+        yield finding
 
 
 def gpudirect_off(facts: JobFacts) -> Finding | None:

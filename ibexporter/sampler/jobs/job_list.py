@@ -5,7 +5,7 @@ user of a device. The pause between its readings is a multiple of their cost, an
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ibexporter.kernel.procfs import read_cgroups
 from ibexporter.model.networking import Socket
+from ibexporter.model.profile import may_use_fabric
 from ibexporter.model.readings import SourceStatus
 from ibexporter.model.workload import JobReading, Process
 from ibexporter.sampler.jobs.inspection import Inspected, Inspection
@@ -114,14 +115,7 @@ class _ListedJob:
 
 
 class JobSampler:
-    def __init__(
-        self,
-        find: Callable[[float], FoundJobs],
-        inspection: Inspection,
-        procfs: str,
-        may_use_fabric: Callable[[Sequence[Process]], bool],
-    ) -> None:
-        self._may_use_fabric = may_use_fabric
+    def __init__(self, find: Callable[[float], FoundJobs], inspection: Inspection, procfs: str) -> None:
         self._procfs = procfs
         self._find = find
         self._inspection = inspection
@@ -145,7 +139,7 @@ class JobSampler:
         entries = self._entries.values()
         return bool(entries) and not any(entry.is_shown and not entry.is_empty for entry in entries)
 
-    def wants_haste(self, now: float) -> bool:
+    def needs_frequent_samples(self, now: float) -> bool:
         """Whether some job has lately come, gone or shown a sign of change, or is still being read."""
         is_reading = self._source.busy or any(entry.source.busy for entry in self._entries.values())
         return is_reading or now - self._changed_at < CALM_SECONDS
@@ -269,7 +263,7 @@ class JobSampler:
                 if reading.obstacle == "inspector_unreachable":
                     self._errors += 1
                 entry.reading = replace(reading, id=entry.reading.id or reading.id)
-                entry.is_shown = entry.is_shown or self._may_use_fabric(reading.processes)
+                entry.is_shown = entry.is_shown or may_use_fabric(reading.processes)
 
 
 def _may_be_own(job: JobReading, sockets: Collection[Socket]) -> list[Socket]:

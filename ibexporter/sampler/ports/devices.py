@@ -96,7 +96,7 @@ class DeviceSet:
         for byte_poller in self._pollers:
             byte_poller.glance(is_checked)
 
-    def wants_haste(self, now: float) -> bool:
+    def needs_frequent_samples(self, now: float) -> bool:
         """Whether a device has lately come, gone or been slow to answer."""
         if any(device.source.busy for device in self._devices.values()):
             self._frequent_until = now + SLOW_DEVICE_SECONDS

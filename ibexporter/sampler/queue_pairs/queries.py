@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ibexporter.model.hardware import DeviceReading
 from ibexporter.model.records import MaybePair
-from ibexporter.model.usage import LONGEST_WAIT, Batch, Queries, QueuePair, Usage, Watch
+from ibexporter.model.usage import LONGEST_WAIT_SECONDS, Batch, Queries, QueuePair, Usage, Watch
 from ibexporter.sampler.queue_pairs.users import DeviceUsers, Tracking
 from ibexporter.sampler.timer import EARLY_SECONDS, Timer
 
@@ -156,8 +156,8 @@ class QueryPolicy:
         # A port that counts no bytes may have moved some at any time.
         moved: object = now if any(None in count for count in counts) else counts
         period = budget.period(self._round_size(now))
-        if period > LONGEST_WAIT and (watch or not rate):
-            self._too_many_until = now + LONGEST_WAIT
+        if period > LONGEST_WAIT_SECONDS and (watch or not rate):
+            self._too_many_until = now + LONGEST_WAIT_SECONDS
         if now < self._too_many_until:
             reading = replace(reading, can_query=False)
         elif watch or self._should_list_early():

@@ -9,7 +9,7 @@ from importlib import resources
 from ibexporter.cluster.archive import when
 from ibexporter.cluster.job_history import Moment, WholeJob
 from ibexporter.cluster.whole_job import SHORTEST_MOMENT_SECONDS
-from ibexporter.model.verdicts import GRAVITY
+from ibexporter.model.verdicts import BY_SEVERITY
 from ibexporter.printable import printable
 from ibexporter.views.job import wording
 from ibexporter.views.terminal import rate
@@ -75,7 +75,7 @@ def _cell_class(header: str, cell: str) -> str:
     """The style sheet aligns numbers to the right, and colours a verdict by its name."""
     if header.startswith(">"):
         return "number"
-    return cell if cell in GRAVITY else ""
+    return cell if cell in BY_SEVERITY else ""
 
 
 def _plot(timeline: Sequence[Moment]) -> str:
@@ -113,7 +113,7 @@ def _plot(timeline: Sequence[Moment]) -> str:
         )
         shapes.append(f'<polyline class="{style}" points="{points}"/>')
     shown = {moment.verdict for moment in timeline}
-    key = [f'<span class="{verdict}">■ {verdict}</span>' for verdict in GRAVITY if verdict in shown]
+    key = [f'<span class="{verdict}">■ {verdict}</span>' for verdict in BY_SEVERITY if verdict in shown]
     key += [
         f'<span class="{style}">{"┄" if style == "possible" else "━"} {name}</span>' for style, name in lines
     ]

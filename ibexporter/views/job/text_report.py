@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ibexporter.cluster.archive import DESCRIBING
 from ibexporter.cluster.job_history import Moment, WholeJob
-from ibexporter.model.verdicts import GRAVITY
+from ibexporter.model.verdicts import BY_SEVERITY
 from ibexporter.views.job import wording
 from ibexporter.views.terminal import VERDICT_STYLES, Terminal, labelled, rate, table, text
 
@@ -21,7 +21,7 @@ CHART_COLUMNS = 60
 MOST_ROWS = 10
 BARS = " ▁▂▃▄▅▆▇█"
 ASCII_BARS = " .:-=+*#@"
-LETTERS = dict(zip(GRAVITY, "TMRt?L.", strict=True))
+LETTERS = dict(zip(BY_SEVERITY, "TMRt?L.", strict=True))
 
 
 def show_whole_job(whole_job: WholeJob, file: IO[str], as_json: bool = False) -> None:
@@ -65,7 +65,9 @@ def _charts(timeline: Sequence[Moment], bars: str) -> Iterator[tuple[str, Text]]
     shown = {moment.verdict for moment in timeline}
     yield (
         "",
-        text("  ".join(f"{LETTERS[verdict]} {verdict}" for verdict in GRAVITY if verdict in shown), "dim"),
+        text(
+            "  ".join(f"{LETTERS[verdict]} {verdict}" for verdict in BY_SEVERITY if verdict in shown), "dim"
+        ),
     )
     rates = {
         "RDMA": [moment.rdma_rate for moment in timeline],

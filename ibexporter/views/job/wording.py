@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ibexporter.analysis.link.health import PROBLEMS
 from ibexporter.cluster.archive import when
 from ibexporter.cluster.job_history import Cause, Fault, Use, WholeJob
-from ibexporter.model.verdicts import GRAVITY, Verdict
+from ibexporter.diagnoses.link_health import PROBLEMS
+from ibexporter.model.verdicts import BY_SEVERITY, Verdict
 from ibexporter.printable import few
 from ibexporter.views.terminal import duration, size
 
@@ -64,7 +64,9 @@ def headline(whole_job: WholeJob) -> str:
         if whole_job.causes and verdict is Verdict.TCP_FALLBACK:
             cause = whole_job.causes[0]
             where = f" (on {few(cause.nodes)})" if len(cause.nodes) < total else ""
-            return f"{sentence}{', probably because' * cause.inferred}: {cause.summary.removesuffix('.')}{where}."
+            if cause.inferred:
+                sentence += ", probably because"
+            return f"{sentence}: {cause.summary.removesuffix('.')}{where}."
     elif verdict is Verdict.RDMA and whole_job.rdma.least and whole_job.rdma.mean_use is not None:
         sentence += f", at {_percent(whole_job.rdma.mean_use)} of its links' rate on average"
     if whole_job.findings:
@@ -73,15 +75,15 @@ def headline(whole_job: WholeJob) -> str:
 
 
 def explanation(label: str, cause: Cause) -> list[tuple[str, str]]:
-    title = (
-        f"{cause.code} on {few(cause.nodes)} (for the {cause.actor} to fix){', inferred' * cause.inferred}"
-    )
-    return [
-        (label, title),
-        ("", cause.summary),
-        *[("Confirm", cause.confirm)] * cause.inferred,
-        ("Fix", cause.fix),
-    ]
+    title = f"{cause.code} on {few(cause.nodes)} (for the {cause.actor} to fix)"
+    if cause.inferred:
+        return [
+            (label, f"{title}, inferred"),
+            ("", cause.summary),
+            ("Confirm", cause.confirm),
+            ("Fix", cause.fix),
+        ]
+    return [(label, title), ("", cause.summary), ("Fix", cause.fix)]
 
 
 def explanations(whole_job: WholeJob) -> Iterator[list[tuple[str, str]]]:
@@ -114,7 +116,7 @@ def about(whole_job: WholeJob) -> list[tuple[str, str]]:
             "Verdicts",
             ", ".join(f"{v} {_percent(time / sum(seconds.values()))}" for v, time in seconds.items()),
         ),
-        ("Nodes", "; ".join(f"{v} on {few(by_verdict[v])}" for v in GRAVITY if v in by_verdict)),
+        ("Nodes", "; ".join(f"{v} on {few(by_verdict[v])}" for v in BY_SEVERITY if v in by_verdict)),
         ("Odd node", _odd(whole_job)),
         ("Held up", _delays(whole_job)),
         *(("Note", note) for note in (*_gaps(whole_job), *whole_job.notes)),
@@ -176,7 +178,7 @@ def listings(whole_job: WholeJob, most_rows: int) -> Iterator[Listing]:
     main = whole_job.causes[0].code if whole_job.causes else None
     nodes = sorted(
         whole_job.nodes,
-        key=lambda n: (n.cause != main, n.node != whole_job.odd_node, GRAVITY.index(n.verdict)),
+        key=lambda n: (n.cause != main, n.node != whole_job.odd_node, BY_SEVERITY.index(n.verdict)),
     )
     rows = [
         [n.node, n.verdict, *cells[1:3], *cells[4:], size(n.tcp_transmitted_bytes)]

@@ -7,11 +7,12 @@ from rich.table import Table
 from rich.text import Text
 
 from ibexporter.analysis.link import lane_use
-from ibexporter.analysis.link.health import capacity
-from ibexporter.diagnoses.facts import OPERATOR
-from ibexporter.diagnoses.findings.kinds import KINDS, NEVER_CONNECTED, STALLED
+from ibexporter.diagnoses.catalogue import FINDINGS, UNKNOWN_REASONS
+from ibexporter.diagnoses.entry import OPERATOR
+from ibexporter.diagnoses.findings.progress import STUCK_CODES
+from ibexporter.model.hardware import capacity
 from ibexporter.model.records import RX, TX
-from ibexporter.model.snapshot import UNKNOWN_REASONS, Delays, Finding, JobLife, JobView, Requested
+from ibexporter.model.snapshot import Delays, Finding, JobLife, JobView, Requested
 from ibexporter.model.verdicts import Verdict
 from ibexporter.views.node.answers import JobReport
 from ibexporter.views.terminal import VERDICT_STYLES, Terminal, duration, labelled, rate, size, table, text
@@ -75,12 +76,13 @@ def _meaning(job: JobView) -> str:
     state = job.state
     verdict = job.life.verdict
     if verdict is Verdict.UNKNOWN:
-        return UNKNOWN_REASONS.get(state.unknown_reason, "For a time, the job could not be judged.")
+        reason = UNKNOWN_REASONS.get(state.unknown_reason)
+        return reason.summary_and_fix if reason else "For a time, the job could not be judged."
     if state.verdict not in (verdict, Verdict.IDLE):
         last = "At its end it was" if state.ended else "Now it is"
         return f"It was {verdict} for {duration(job.life.seconds[verdict])}. {last} {state.verdict}."
-    if stuck := {STALLED.code, NEVER_CONNECTED.code}.intersection(state.findings):
-        return KINDS[stuck.pop()].summary
+    if stuck := [code for code in STUCK_CODES if code in state.findings]:
+        return FINDINGS[stuck[0]].summary
     meaning = MEANINGS[verdict]
     if verdict is Verdict.LOCAL_ONLY:
         ways = {"shared memory": state.ranks_on_shared_memory, "the adapter's loopback": job.rdma}
@@ -97,8 +99,10 @@ def _show_finding(terminal: Terminal, label: str, finding: Finding, is_sure: boo
     title = text(finding.code, "bold").append(
         f" (for the {finding.actor} to fix)" if is_sure else " (on this node)", "not bold"
     )
-    rows = [(label, title.append(", inferred" * finding.inferred, "not bold")), ("", text(finding.evidence))]
-    rows += [("Confirm", text(finding.confirm))] * finding.inferred
+    rows = [(label, title), ("", text(finding.evidence))]
+    if finding.inferred:
+        title.append(", inferred", "not bold")
+        rows.append(("Confirm", text(finding.confirm)))
     terminal.show("", labelled(LABEL_WIDTH, *rows, ("Fix", text(finding.fix))))
     terminal.show_commands(finding.commands, LABEL_WIDTH + 2)
 

@@ -4,8 +4,9 @@ import socket
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ibexporter.analysis.link import health, lane_use
-from ibexporter.model.hardware import PortId
+from ibexporter.analysis.link import lane_use
+from ibexporter.diagnoses.link_health import HARMLESS_PROBLEMS
+from ibexporter.model.hardware import PortId, capacity
 from ibexporter.model.records import RX, TX, Record
 from ibexporter.model.snapshot import JobView, PortState, PortTraffic, Rates, Snapshot
 from ibexporter.model.usage import Outsider
@@ -154,8 +155,8 @@ def _port_row(port: PortState, traffic: PortTraffic, jobs: _JobsByPort) -> PortR
         rates=traffic.rates,
         problems=(*port.problems, "saturated") if port.bytes_status == "saturated" else port.problems,
         jobs=tuple(dict.fromkeys((*jobs.holding[port.id], *over_ip))),
-        capacity=health.capacity(port.link, port.info),
-        is_sick=not set(port.problems).issubset(health.NOTICES),
+        capacity=capacity(port.link, port.info),
+        is_sick=not set(port.problems).issubset(HARMLESS_PROBLEMS),
         users=tuple(users),
         lanes=_lane_shares(traffic),
     )

@@ -1,54 +1,104 @@
-"""What is wrong with a link."""
+"""Finds what is wrong with a link: a port's readings go in, and the codes of its problems come out."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
+from ibexporter.diagnoses.entry import OPERATOR, Diagnosis, by_code
 from ibexporter.model import counters
 from ibexporter.model.counters import Counter
-from ibexporter.model.hardware import ARMED, INIT, Device, Link, PortInfo, PortReading
+from ibexporter.model.hardware import ARMED, INIT, Device, Link, PortReading, capacity
 
-PROBLEMS = {
-    "down": "The link is down, and has been up before.",
-    "no_subnet_manager": "The link is up, but no subnet manager has configured it.",
-    "flapping": "The link went down three times in 15 minutes.",
-    "below_capability": "The link is slower than it has been, or runs on one lane.",
-    "below_supported": "The link has fewer lanes than the port can run. A split cable allows no more.",
-    "bond_degraded": "One of the bond's links is down.",
-    "below_siblings": "The link has fewer lanes than the others of the same model and fabric on this node.",
-    "pcie_limited": "The adapter's PCIe link cannot carry the port's rate.",
-    "errors": "Error counters rose twice, or by ten, in five minutes.",
-    "remote_errors": "Packets keep arriving that an earlier hop has marked as bad. That is no fault of this cable.",
-    "congestion": "The port spends a tenth of its effort waiting for credit, paused or told to slow down.",
-}
-
-FIXES = {
-    "down": "Drain the node, and check the cable and the switch port.",
-    "no_subnet_manager": "Check that a subnet manager runs on this fabric, and see its log.",
-    "flapping": "Drain the node, and reseat or replace the cable.",
-    "below_capability": "Reseat the cable, and check the switch port's width and speed.",
-    "below_supported": "Compare it with a like node. If that is faster, reseat the cable and check the switch port.",
-    "bond_degraded": "Find the member in /proc/net/bonding, and check its cable and switch port.",
-    "below_siblings": "Reseat the cable, and check the switch port's width and speed.",
-    "pcie_limited": "Reseat the card, or move it to a wider slot.",
-    "errors": "Clean or replace the cable and its transceivers.",
-    "remote_errors": "Find the link further away whose receive errors rise, with ibqueryerrors.",
-    "congestion": "Look for an oversubscribed uplink, or a slow link at the receiving end.",
-}
+PROBLEMS = by_code(
+    Diagnosis(
+        "down",
+        "The link is down, and has been up before.",
+        "Drain the node, and check the cable and the switch port.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "no_subnet_manager",
+        "The link is up, but no subnet manager has configured it.",
+        "Check that a subnet manager runs on this fabric, and see its log.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "flapping",
+        "The link went down three times in 15 minutes.",
+        "Drain the node, and reseat or replace the cable.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "below_capability",
+        "The link is slower than it has been, or runs on one lane.",
+        "Reseat the cable, and check the switch port's width and speed.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "below_supported",
+        "The link has fewer lanes than the port can run. A split cable allows no more.",
+        "Compare it with a like node. If that is faster, reseat the cable and check the switch port.",
+        OPERATOR,
+        severity="note",
+    ),
+    Diagnosis(
+        "bond_degraded",
+        "One of the bond's links is down.",
+        "Find the member in /proc/net/bonding, and check its cable and switch port.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "below_siblings",
+        "The link has fewer lanes than the others of the same model and fabric on this node.",
+        "Reseat the cable, and check the switch port's width and speed.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "pcie_limited",
+        "The adapter's PCIe link cannot carry the port's rate.",
+        "Reseat the card, or move it to a wider slot.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "errors",
+        "Error counters rose twice, or by ten, in five minutes.",
+        "Clean or replace the cable and its transceivers.",
+        OPERATOR,
+        severity="bad",
+    ),
+    Diagnosis(
+        "remote_errors",
+        "Packets keep arriving that an earlier hop has marked as bad. That is no fault of this cable.",
+        "Find the link further away whose receive errors rise, with ibqueryerrors.",
+        OPERATOR,
+        severity="note",
+    ),
+    Diagnosis(
+        "congestion",
+        "The port spends a tenth of its effort waiting for credit, paused or told to slow down.",
+        "Look for an oversubscribed uplink, or a slow link at the receiving end.",
+        OPERATOR,
+        severity="note",
+    ),
+)
 # These lie elsewhere, or can be how the fabric is built or used, so they do not make a link sick.
-NOTICES = ("congestion", "below_supported", "remote_errors")
+HARMLESS_PROBLEMS = tuple(code for code, problem in PROBLEMS.items() if problem.severity == "note")
 OUTAGES = ("down", "no_subnet_manager", "flapping")
 
-FLAP_SECONDS, FLAPS = 900, 3
-ERROR_SECONDS, ERROR_BURST = 300, 10
+# A reboot or a reseated cable takes a link down once or twice, so flapping takes more.
+FLAP_DOWNS = 3
+FLAP_SECONDS = 900
+# Every link has a lone error now and then. Two rises in this time, or one of this many errors, are a fault.
+ERROR_SECONDS = 300
+BURST_ERRORS = 10
 
 LINK_DOWNS = (counters.STANDARD["link_downed"].quantity, counters.LINK_DROPS)
-
-
-def capacity(link: Link, info: PortInfo) -> float | None:
-    """Data bytes per second. Up to QDR the stated rate includes the 8b/10b encoding."""
-    if link.rate and info.is_infiniband and link.generation in ("SDR", "DDR", "QDR"):
-        return link.rate * 0.8
-    return link.rate or None
 
 
 class Siblings:
@@ -91,8 +141,8 @@ class Health:
         self._link = Link()
         self._was_up = False
         self._best_rate = 0.0
-        self._downs_seen: deque[float] = deque(maxlen=FLAPS)
-        self._downs_counted: deque[float] = deque(maxlen=FLAPS)
+        self._downs_seen: deque[float] = deque(maxlen=FLAP_DOWNS)
+        self._downs_counted: deque[float] = deque(maxlen=FLAP_DOWNS)
         self._errors: deque[float] = deque(maxlen=2)
         self._remote_errors: deque[float] = deque(maxlen=2)
 
@@ -119,7 +169,7 @@ class Health:
             if counter.quantity.is_error:
                 errors += step
         if downs:
-            self._downs_counted.extend([now] * min(int(downs), FLAPS))
+            self._downs_counted.extend([now] * min(int(downs), FLAP_DOWNS))
         _note_errors(self._errors, now, errors)
         _note_errors(self._remote_errors, now, advances.get(counters.REMOTE_ERRORS, 0))
 
@@ -180,7 +230,7 @@ def _has_lost_lanes(port: PortReading, others: Sequence[PortReading]) -> bool:
 
 def _note_errors(events: deque[float], now: float, count: float) -> None:
     if count:
-        events.extend([now] * (2 if count >= ERROR_BURST else 1))
+        events.extend([now] * (2 if count >= BURST_ERRORS else 1))
 
 
 def _full_since(events: deque[float], start: float) -> bool:
