@@ -35,6 +35,7 @@ ANY_LIBRARY = tuple(
 
 
 def _adapters(snapshot: Snapshot) -> list[Device]:
+    """Leaves out NVSwitch management devices, and a guest's functions that its host may replace at any time."""
     return [device for device in snapshot.devices if not device.is_management and not device.has_failover]
 
 
@@ -89,12 +90,14 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
         yield Check("fail", "memlock", message, memlock.fix, memlock.commands)
     else:
         yield Check("ok", "memlock", "Enough memory may be locked.")
+    # Ports that are down, and the limit above, have checks of their own.
     findings = [
         f for f in causes.foresee(facts) if f.code not in (host.no_active_port.code, host.low_memlock.code)
     ]
     if not findings and (inferred := openmpi.openmpi_prefers_tcp.apply(facts)):
         findings.append(inferred)
-    findings += check_requests(facts)[1]
+    _, request_faults = check_requests(facts)
+    findings += request_faults
     for finding in findings:
         # The job may well bring another MPI than the node's own.
         is_advice = (
@@ -107,12 +110,16 @@ def environment(snapshot: Snapshot, variables: Mapping[bytes, bytes]) -> Iterato
 
 
 def _own_files(variables: Mapping[str, str], snapshot: Snapshot) -> tuple[SettingsFile, ...]:
-    """Of the Open MPI and UCX on the PATH. The node's own do not go with a captured tree."""
+    """Reads the settings files of NCCL, and of the Open MPI and UCX on the PATH.
+
+    Where `--path.sysfs` is a copy from another node, this node's files under /etc are left out.
+    """
     libraries = ["/usr/lib/libnccl.so"]
     for program, library in (("ompi_info", "libopen-pal.so"), ("ucx_info", "libucp.so")):
         found = os.path.realpath(
             shutil.which(program, path=variables.get("PATH")) or f"/nowhere/bin/{program}"
         )
+        # UCX is often installed without ucx_info. Without ompi_info there is no Open MPI, and so no such file.
         prefix = "/usr" if found == "/nowhere/bin/ucx_info" else os.path.dirname(os.path.dirname(found))
         libraries.append(f"{prefix}/lib/{library}")
     is_live = any(device.is_live for device in snapshot.devices)
@@ -150,7 +157,7 @@ def dat_conf(snapshot: Snapshot, variables: Mapping[str, str]) -> Iterator[Check
 
 
 def exporter(report: NodeReport | None) -> Iterator[Check]:
-    """What the daemon cannot see. None of it keeps a job off RDMA."""
+    """Reports the gaps in the daemon's data, virtual lanes among them. None of it keeps a job off RDMA."""
     if not report:
         check = Check("warn", "exporter", NO_DAEMON.summary)
         if any(map(os.path.exists, UNIT_FILES)):

@@ -8,7 +8,11 @@ from ibexporter.diagnoses.entry import OPERATOR
 from ibexporter.diagnoses.facts import JobFacts, clear, selects
 from ibexporter.model.profile import OPEN_MPI, is_under
 
-PML, BTL, MTL = "OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"
+# The PML is Open MPI's messaging layer: ucx uses UCX, ob1 uses the BTL transports, and cm uses the MTL ones.
+# Each variable lists the components to use, or after a ^ those to leave out.
+PML = "OMPI_MCA_pml"
+BTL = "OMPI_MCA_btl"
+MTL = "OMPI_MCA_mtl"
 # The ways in which Open MPI reaches each adapter by itself. UCX is its way to the rest.
 MTLS = {"efa": ("ofi",), "hfi1": ("psm2", "ofi"), "qib": ("psm",)}
 BUILT_WITH = {"efa": "libfabric", "hfi1": "PSM2", "qib": "PSM, which only Open MPI 4 and older have"}
@@ -63,22 +67,23 @@ def _asks_for_ofi(facts: JobFacts) -> bool:
 
 def _asks_for_openib(facts: JobFacts) -> bool:
     named = "openib" in facts.get(BTL) or facts.get("OMPI_MCA_btl_openib_allow_ib") in ("1", "true")
-    # Open MPI 5, known by this library's number, has no openib.
+    # Open MPI 5 and later, whose libopen-pal is numbered 80 or 90, have no openib.
     return named and selects(facts.get(BTL), "openib") and not facts.library(r"libopen-pal(-\w+)?\.so\.[89]0")
 
 
 def _to_blame(facts: JobFacts) -> list[str]:
-    """The settings that bar every way to the adapter, if any do."""
+    """Returns the variables that bar every way to the adapter, if any do. Some of them may not be set."""
     pml, mtl = facts.get(PML), facts.get(MTL)
     if not facts.uses(OPEN_MPI) or _asks_for_openib(facts) or _asks_for_ofi(facts):
         return []
     own = _own_mtls(facts)
     has_cm = selects(pml, "cm") and any(selects(mtl, name) for name in own or ["ofi"])
+    # On an adapter with an MTL of its own, Open MPI takes UCX only when it is told to.
     has_ucx = pml == "ucx" if own else selects(pml, "ucx")
     # On mlx, libfabric is a way only if it is asked for.
     if has_ucx or (has_cm and not (facts.has_mellanox and pml.startswith("^"))):
         return []
-    # A list of what to leave out, as packages have, bars nothing that matters here.
+    # Packages ship a list of BTLs to leave out, such as ^openib, which is not to blame.
     blamed = {PML: pml, BTL: not facts.get(BTL).startswith("^"), MTL: not facts.has_mellanox}
     return [name for name, is_blamed in blamed.items() if is_blamed]
 

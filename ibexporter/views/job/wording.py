@@ -1,4 +1,4 @@
-"""A job's story in words and tables, which the terminal and the page both show."""
+"""Puts a whole job into the words and tables which the terminal and the page both show."""
 
 import statistics
 from collections import defaultdict
