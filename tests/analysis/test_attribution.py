@@ -86,9 +86,11 @@ def test_a_ucx_job_beside_bursts_of_a_listed_owner(neighbour, query_seconds):
     assert_in_range(node, *node.jobs)
 
 
-def test_a_listed_job_that_starts_after_a_busy_hidden_one_loses_no_round():
+@pytest.mark.parametrize("early_rate", [0, MB], ids=["silent until then", "one pair wakes first"])
+def test_a_listed_job_that_starts_after_a_busy_hidden_one_loses_no_round(early_rate):
     node = Node()
     node.ucx("A", 10 * GB)
+    node.flow("B", early_rate)
     late = node.flow("B", pairs=40)
     node.rest(5).run(13)
     late.sends = late.receives = 20 * GB

@@ -47,7 +47,7 @@ FINAL_SECONDS = 1.5
 GAP_SECONDS = 10
 # A job with this share of a port's bytes is given the port's packets and peaks, since they are then nearly exact.
 OWN_PORT_SHARE = 0.99
-# A new job's queue pairs usually start to move within this time. Until then, rounds are as frequent as possible.
+# A new job's queue pairs wake one by one, mostly within this time. In it, rounds come as often as the budget allows.
 WAKING_SECONDS = 120
 # A rate is taken over at least this long, so that a very short interval does not make it huge.
 SHORTEST_RATE_SECONDS = 0.1
@@ -105,7 +105,6 @@ class PortLedger:
         self._final_at = math.inf
         self._has_seen_numbers_move = False
         self._has_seen_first_bytes = False  # A new owner resets this.
-        self._woken: set[Owner] = set()  # These measured owners have been seen to move packets.
 
     @property
     def pending(self) -> Pair:
@@ -162,7 +161,6 @@ class PortLedger:
         for evidence in complete:
             if any(evidence.bytes) and evidence.unmeasured <= merged.unmeasured:
                 self._has_seen_first_bytes = True
-            self._woken.update(owner for owner, queues in evidence.numbered.items() if any(queues))
         outcome.undecided = sum(self._backlog.bytes) if self._backlog else 0
         self.watch = self._next_watch(owners, interval.end)
         return outcome
@@ -171,7 +169,6 @@ class PortLedger:
         has_lost_one = False
         if owners is not earlier and owners.everyone != earlier.everyone:
             self._changed_at = interval.end
-            self._woken &= owners.everyone
             if owners.everyone - earlier.everyone:
                 self._has_seen_first_bytes = False
             has_lost_one = bool(earlier.everyone - owners.everyone)
@@ -266,7 +263,7 @@ class PortLedger:
         may_wake = (
             bool(owners.hidden)
             and now - self._changed_at < WAKING_SECONDS
-            and any(isinstance(owner, str) for owner in owners.measured - self._woken)
+            and any(isinstance(owner, str) for owner in owners.measured)
         )
         is_new = self._changed_at == now or not self._has_seen_first_bytes
         hurry = self._backlog.wants_round or is_new or may_wake or not wanted
