@@ -3,7 +3,7 @@
 from ibexporter.diagnoses import causes, findings, link_health, node_checks, requests, unknown_reasons
 from ibexporter.diagnoses.entry import by_code
 
-# Each table is in the order of precedence.
+# Causes are in the order of precedence, and findings in that of severity.
 CAUSES = by_code(*causes.RULES, causes.UNDETERMINED)
 FINDINGS = by_code(*findings.ENTRIES)
 PORT_PROBLEMS = link_health.PROBLEMS

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ibexporter.analysis.link.history import PortHistory, Sweep
 from ibexporter.analysis.link.lane_use import LaneUse, lane_of
 from ibexporter.analysis.link.traffic import Interval
-from ibexporter.analysis.rdma.backlog import Backlog
+from ibexporter.analysis.rdma.backlog import SHORTEST_RATE_SECONDS, Backlog
 from ibexporter.analysis.rdma.bounds import Evidence, Packet, any_way, bounds
 from ibexporter.analysis.rdma.job_use import RdmaUse, rdma_use
 from ibexporter.analysis.rdma.lane_split import LaneShare, LaneSplit
@@ -49,8 +49,6 @@ GAP_SECONDS = 10
 OWN_PORT_SHARE = 0.99
 # A new job's queue pairs wake one by one, mostly within this time. In it, rounds come as often as the budget allows.
 WAKING_SECONDS = 120
-# A rate is taken over at least this long, so that a very short interval does not make it huge.
-SHORTEST_RATE_SECONDS = 0.1
 
 
 @dataclass
